@@ -1,0 +1,71 @@
+"""What the benchmarks share: the command line, the data sets, timing and tables."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from joblib import Memory
+
+memory = Memory(Path(__file__).parent / ".cache", verbose=0)
+
+
+def main(*sections):
+    """Run the sections named on the command line, or all, and print their tables."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--data", type=Path, required=True, help="the data folder")
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    args = parser.parse_args()
+    for name in args.only:
+        print(f"\n## {by_name[name].__doc__}\n", flush=True)
+        table = pd.DataFrame(by_name[name](args.data))
+        print(table.to_markdown(index=False, floatfmt=".3g"), flush=True)
+
+
+def timed(function, repeats=3):
+    """Return the best of `repeats` wall times in seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds), result
+
+
+def cifar10(data):
+    """Return standardised channels-first images and their labels."""
+    with np.load(data / "cifar10.npz") as file:
+        X, y = file["X"].transpose(0, 3, 1, 2), file["y"]
+    X = np.ascontiguousarray((X - X.mean()) / X.std(), dtype=np.float32)
+    return X, y.astype(np.int64)
+
+
+def mnist(data):
+    """Return flat digits in [0, 1] and their labels."""
+    with np.load(data / "mnist.npz") as file:
+        X, y = file["X"], file["y"]
+    return X.reshape(len(X), -1).astype(np.float32) / 255, y.astype(np.int64)
+
+
+def _shuffled_table(path, target):
+    table = pd.read_csv(path).sample(frac=1, random_state=0, ignore_index=True)
+    return table.drop(columns=target), table[target].to_numpy()
+
+
+def spambase(data):
+    """Return the e-mails' features, log-transformed, and their labels."""
+    X, y = _shuffled_table(data / "spambase.csv.gz", "spam")
+    return np.log1p(X.to_numpy()), y
+
+
+def sms_spam(data):
+    """Return the raw messages and their labels."""
+    X, y = _shuffled_table(data / "sms_spam.csv.gz", "label")
+    return X["text"].to_numpy(), y
+
+
+def adult(data):
+    """Return the raw census frame and the income labels."""
+    return _shuffled_table(data / "adult.csv.gz", "income")

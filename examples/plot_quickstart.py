@@ -1,0 +1,35 @@
+"""
+Quickstart
+==========
+
+Train a classifier on handwritten digits, and ask which training rows lie behind
+its predictions.
+"""
+
+import matplotlib.pyplot as plt
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler
+
+from skxai import KSDExplainer
+
+X, y = load_digits(return_X_y=True)
+X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
+model = make_pipeline(MinMaxScaler(), LogisticRegression()).fit(X_train, y_train)
+
+# Two predictions that the model gets right, and one that it gets wrong.
+is_right = model.predict(X_test) == y_test
+chosen = [*is_right.nonzero()[0][:2], is_right.argmin()]
+print(f"True digits: {y_test[chosen]}, predicted: {model.predict(X_test[chosen])}\n")
+
+# %%
+# Which training rows does the model treat like these?
+
+similar = KSDExplainer(model).fit(X_train, y_train).explain(X_test[chosen])
+print(similar.to_frame().iloc[:, :7].to_string(index=False))
+similar.plot(image_shape=(8, 8))
+
+plt.savefig("quickstart.png", dpi=120)
+print("\nSaved quickstart.png")

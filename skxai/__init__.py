@@ -1,0 +1,8 @@
+"""Explainers for scikit-learn and skorch models that behave like estimators."""
+
+from . import metrics
+from ._base import explain
+from ._results import ExampleExplanation
+from ._stein import KSDExplainer
+
+__all__ = ["ExampleExplanation", "KSDExplainer", "explain", "metrics"]

@@ -1,0 +1,359 @@
+"""The contract that every explainer keeps, written once."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+    clone,
+)
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags, check_random_state, get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ._models import Model, adapt
+from ._models.wrappers import (
+    check_trainable,
+    find_explainer,
+    is_fitted,
+    portable,
+    snapshot,
+    thaw,
+)
+from ._results import ExampleExplanation
+from ._utils.blocks import map_blocks, rows_that_fit
+from ._utils.rows import as_rows, is_dataset, n_rows, take
+from ._utils.sklearn_private import HasMethods, Interval, fit_context
+from ._utils.topk import TopK
+from ._utils.typing import Array, Estimator, Rows
+
+T = TypeVar("T")
+
+
+def explain(obj: Estimator, X: Rows, y: Rows = None) -> Any:
+    """Explain `X` with the explainer inside a fitted search or Pipeline.
+
+    Parameters
+    ----------
+    obj : explainer, Pipeline or search
+        A fitted explainer, or any nesting of fitted Pipelines and searches that
+        holds one. The steps before it transform `X`, and those after it are ignored.
+    X : array-like
+        The raw rows to explain.
+    y : array-like of shape (n_queries,), optional
+        The class to explain for each row. By default, the predicted one.
+
+    Returns
+    -------
+    explanation
+        What the explainer's `explain` returns, showing the raw rows of `X`.
+
+    Examples
+    --------
+    >>> import skxai
+    >>> from sklearn.datasets import load_wine
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from sklearn.pipeline import make_pipeline
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> X, y = load_wine(return_X_y=True)
+    >>> explainer = skxai.KSDExplainer(LogisticRegression())
+    >>> pipeline = make_pipeline(StandardScaler(), explainer).fit(X, y)
+    >>> skxai.explain(pipeline, X[[0, 100]]).labels
+    array([0, 1])
+    """
+    explainer, inputs = find_explainer(obj, X)
+    return replace(explainer.explain(inputs, y), queries=as_rows(X))
+
+
+class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
+    """An estimator that explains another one, fitted or not."""
+
+    _parameter_constraints: dict[str, list[Any]] = {
+        "estimator": [HasMethods("fit")],
+        "batch_size": [Interval(Integral, 1, None, closed="left"), None],
+        "n_jobs": [Integral, None],
+        "random_state": ["random_state"],
+        "verbose": ["verbose"],
+    }
+    estimator: Estimator
+    batch_size: int | None
+    n_jobs: int | None
+    random_state: Any
+    verbose: int
+
+    def __sklearn_clone__(self) -> Self:
+        # A plain clone would be unfitted, so a search would explain another model.
+        params = {
+            name: FrozenEstimator(thaw(value))
+            if name == "estimator" and is_fitted(value)
+            else clone(value, safe=False)
+            for name, value in self.get_params(deep=False).items()
+        }
+        twin = type(self)(**params)
+        for name in vars(self).keys() & {"_metadata_request", "_sklearn_output_config"}:
+            setattr(twin, name, clone(getattr(self, name), safe=False))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        models = state.keys() & {"estimator", "estimator_"}
+        return state | {name: portable(state[name]) for name in models}
+
+    def __copy__(self) -> Self:
+        # The default would keep the stand-ins that `__getstate__` hands to pickle.
+        twin: Any = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return getattr(self, "_is_fitted", False)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        if hasattr(self.estimator, "__sklearn_tags__"):
+            accepted = get_tags(self.estimator).input_tags
+            tags.input_tags.sparse = accepted.sparse
+            tags.input_tags.allow_nan = accepted.allow_nan
+        return tags
+
+    def _fit_model(self, X: Rows, y: Rows, **fit_params: Any) -> None:
+        """Set `estimator_` to a private copy of the model, trained if it was not."""
+        self._is_fitted = False
+        self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        self._check_columns(X, reset=True)
+        if is_fitted(self.estimator):
+            self.estimator_ = snapshot(self.estimator)
+        else:
+            check_trainable(self.estimator)
+            self.estimator_ = clone(thaw(self.estimator)).fit(X, y, **fit_params)
+
+    def _check_columns(self, X: Rows, *, reset: bool) -> None:
+        shape = getattr(X, "shape", ())[1:]
+        if reset:
+            self._row_shape = shape
+        if isinstance(X, Mapping) or is_dataset(X):
+            return
+        if self._row_shape and not shape:
+            raise ValueError(
+                f"X must hold rows of shape {self._row_shape}, but has one dimension. "
+                "Reshape your data: one query is X[[i]], or X.iloc[[i]] for a frame."
+            )
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        if len(self._row_shape) > 1 and shape != self._row_shape:
+            raise ValueError(
+                f"The rows of X have shape {shape}, but those given to fit had shape "
+                f"{self._row_shape}."
+            )
+
+    def _map(
+        self, function: Callable[[slice], T], n: int, size: int, title: str
+    ) -> Iterator[T]:
+        """Run `function` on `n` rows, in blocks of `batch_size` or else `size`."""
+        return map_blocks(
+            function,
+            n,
+            size=self.batch_size or size,
+            n_jobs=self.n_jobs,
+            progress=title if self.verbose else None,
+        )
+
+
+class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
+    """An explainer that gives every training row a score for every query."""
+
+    _parameter_constraints = BaseExplainer._parameter_constraints | {
+        "top_k": [Interval(Integral, 1, None, closed="left")]
+    }
+    #: Whether a negative score means that the row opposes the prediction.
+    _has_opposing = True
+    top_k: int
+    units_: str
+    _model: Model
+
+    @abstractmethod
+    def _fit(self, inputs: Rows, targets: Array) -> None:
+        """Prepare to score the training rows, given as `_model` takes them."""
+
+    @abstractmethod
+    def _score_tiles(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterable[Array]]:
+        """Return the targets explained, and their scores for runs of training rows."""
+
+    @property
+    def _query_bytes(self) -> float:
+        """The memory that `_score_tiles` needs for each query."""
+        return 0
+
+    @abstractmethod
+    def mislabel_scores(self) -> Array:
+        """Return one score for each training row. Higher is more suspect."""
+
+    @fit_context(prefer_skip_nested_validation=False)
+    def fit(self, X: Rows, y: Rows = None) -> Self:
+        """Take in the training rows, and train the estimator if it is not fitted.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame, list of texts, dict or Dataset
+            The training rows, in a form that the estimator accepts.
+        y : array-like of shape (n_rows,)
+            Their labels. A Dataset may supply its own.
+
+        Returns
+        -------
+        self
+        """
+        self._fit(*self._fit_rows(X, y))
+        self._is_fitted = True
+        return self
+
+    def _fit_rows(self, X: Rows, y: Rows, **fit_params: Any) -> tuple[Rows, Array]:
+        """Set up the model, and return the training inputs and targets."""
+        X = as_rows(X)
+        if y is None and not is_dataset(X):
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is "
+                "None."
+            )
+        self._fit_model(X, y, **fit_params)
+        self._model, inputs = adapt(self.estimator_, _not_empty(X), self.batch_size)
+        self._check_model(self._model)
+        targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)
+        if is_fitted(self.estimator) and self._model.is_at_chance(inputs, targets):
+            warnings.warn(
+                f"The fitted {self._model.name} does no better than chance on the rows "
+                "given to fit. Are they prepared as its training rows were? A fitted "
+                "model belongs inside the explainer together with its preprocessing.",
+                stacklevel=4,
+            )
+        self.X_train_, self.y_train_ = X, self._model.decode(targets)
+        self._n_features_out = len(targets)
+        return inputs, targets
+
+    def _check_model(self, model: Model) -> None:
+        """Refuse a model that this method cannot explain."""
+
+    def _encode(self, y: Rows, X: Rows) -> Array:
+        targets = self._model.encode(y)
+        if len(targets) != n_rows(X):
+            raise ValueError(
+                f"X has {n_rows(X)} rows, but y has {len(targets)} labels."
+            )
+        return targets
+
+    def _prepare(self, X: Rows, y: Rows) -> tuple[Rows, Array | None]:
+        """Check queries, and return their inputs and any targets."""
+        check_is_fitted(self)
+        X = as_rows(X)
+        self._check_columns(X, reset=False)
+        targets = None if y is None else self._encode(y, X)
+        return self._model.prepare(_not_empty(X)), targets
+
+    def _map_rows(
+        self,
+        function: Callable[[Rows, Array | None], T],
+        inputs: Rows,
+        targets: Array | None,
+        title: str,
+    ) -> Iterator[T]:
+        """Run ``function(inputs, targets)`` on blocks of rows."""
+
+        def on_block(rows: slice) -> T:
+            return function(
+                take(inputs, rows), None if targets is None else targets[rows]
+            )
+
+        size = min(512, rows_that_fit(self._query_bytes))
+        return self._map(on_block, n_rows(inputs), size, title)
+
+    def transform(self, X: Rows, y: Rows = None) -> Array:
+        """Score every training row for every query. Positive means support.
+
+        Parameters
+        ----------
+        X : array-like
+            The queries, in the form of the training rows.
+        y : array-like of shape (n_queries,), optional
+            The class to explain for each query. By default, the predicted one.
+
+        Returns
+        -------
+        ndarray of shape (n_queries, n_training_rows)
+        """
+        inputs, targets = self._prepare(X, y)
+        result, start = np.empty(0), 0
+        for block in self._map_rows(self._all_scores, inputs, targets, "transform"):
+            if len(block) == n_rows(inputs):
+                return block
+            if not start:
+                result = np.empty((n_rows(inputs), block.shape[1]), block.dtype)
+            result[start : (start := start + len(block))] = block
+        return result
+
+    def _all_scores(self, inputs: Rows, targets: Array | None) -> Array:
+        return np.hstack(list(self._score_tiles(inputs, targets)[1]))
+
+    def explain(self, X: Rows, y: Rows = None) -> ExampleExplanation:
+        """Find the `top_k` training rows behind each prediction.
+
+        Unlike `transform`, this never holds a score for every pair.
+
+        Parameters
+        ----------
+        X : array-like
+            The queries, in the form of the training rows.
+        y : array-like of shape (n_queries,), optional
+            The class to explain for each query. By default, the predicted one.
+
+        Returns
+        -------
+        ExampleExplanation
+        """
+        fields = self._rank(*self._prepare(X, y))
+        fields["labels"] = self._model.decode(fields["labels"])
+        return ExampleExplanation._from_training(
+            self.X_train_,
+            self.y_train_,
+            queries=as_rows(X),
+            units=self.units_,
+            **fields,
+        )
+
+    def _rank(self, inputs: Rows, targets: Array | None) -> dict[str, Array]:
+        blocks = list(self._map_rows(self._rank_block, inputs, targets, "explain"))
+        return {name: np.concatenate([b[name] for b in blocks]) for name in blocks[0]}
+
+    def _rank_block(self, inputs: Rows, targets: Array | None) -> dict[str, Array]:
+        targets, tiles = self._score_tiles(inputs, targets)
+        k = min(self.top_k, self._n_features_out)
+        highest, lowest = TopK(len(targets), k), TopK(len(targets), k)
+        for tile in tiles:
+            highest.update(tile)
+            if self._has_opposing:
+                lowest.update(-tile)
+        fields = {
+            "labels": targets,
+            "indices": highest.indices,
+            "scores": highest.scores,
+        }
+        if self._has_opposing:
+            fields |= {
+                "opposing_indices": lowest.indices,
+                "opposing_scores": -lowest.scores,
+            }
+        return fields
+
+
+def _not_empty(X: Rows) -> Rows:
+    if not n_rows(X):
+        raise ValueError("X has no rows.")
+    return X

@@ -1,0 +1,147 @@
+"""What every explainer needs from a model: its inputs, labels and outputs."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.base import is_classifier
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.validation import validate_data
+
+from .._utils.rows import as_rows, n_rows, spaced, take
+from .._utils.typing import Array, Estimator, Matrix, Rows
+from .wrappers import portable
+
+_CHANCE_ROWS = 256
+
+
+class Model:
+    """A fitted scikit-learn estimator behind its fixed preprocessing.
+
+    `prepare` turns raw rows into *inputs*, what the final estimator receives.
+    `encode` turns labels into *targets*: positions in `classes`, or a regressor's
+    numbers. The other methods work on inputs and targets.
+    """
+
+    def __init__(self, steps: list[Estimator], estimator: Estimator) -> None:
+        self.steps = steps
+        self.estimator = estimator
+        self.name = type(estimator).__name__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"estimator": portable(self.estimator)}
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model predicts classes."""
+        return is_classifier(self.estimator)
+
+    @property
+    def classes(self) -> Array:
+        """A classifier's labels, in the order of its output columns."""
+        return self.estimator.classes_
+
+    def prepare(self, X: Rows, *, reset: bool = False) -> Rows:
+        """Run the preprocessing. `reset` says that `X` is the training data."""
+        for step in self.steps:
+            X = step.transform(X)
+        return as_rows(X)
+
+    def numeric(self, inputs: Rows, **options: Any) -> Matrix:
+        """Check `inputs` as the estimator would, and return a float array or CSR."""
+        options.setdefault("dtype", (np.float64, np.float32))
+        return validate_data(
+            self.estimator, inputs, reset=False, accept_sparse="csr", **options
+        )
+
+    def labels_in(self, dataset: Rows) -> Array:
+        """Return the labels that a torch Dataset carries with it."""
+        raise ValueError(f"{self.name} cannot read a Dataset. Pass X and y.")
+
+    def encode(self, y: Rows) -> Array:
+        """Return the targets for labels `y`."""
+        y = np.asarray(as_rows(y))
+        if y.ndim > 1 and y.shape[1:] != (1,):
+            raise ValueError(
+                f"y has shape {y.shape}, but only models with one label or number "
+                "per row can be explained."
+            )
+        y = column_or_1d(y)
+        if not self.is_classifier:
+            return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        targets = self._find(y)
+        if (targets < 0).any():
+            raise ValueError(
+                f"y holds the unknown label {y[targets < 0].tolist()[0]!r}. The "
+                f"model's classes are {self.classes.tolist()}."
+            )
+        return targets
+
+    def _find(self, y: Array) -> Array:
+        """Return each label's position in `classes`, or -1."""
+        if y.dtype.kind in "biuf" and self.classes.dtype.kind in "biuf":
+            order = np.argsort(self.classes)
+            found = order[np.searchsorted(self.classes[order[:-1]], y)]
+            return np.where(self.classes[found] == y, found, -1)
+        position = {label: i for i, label in enumerate(self.classes.tolist())}
+        return np.array([position.get(label, -1) for label in y.tolist()], np.intp)
+
+    def decode(self, targets: Array) -> Array:
+        """Return the user's labels for `targets`."""
+        return self.classes[targets] if self.is_classifier else targets
+
+    def predict(self, inputs: Rows) -> Array:
+        """Return the predicted targets."""
+        return self.encode(self.estimator.predict(inputs))
+
+    def proba(self, inputs: Rows) -> Array:
+        """Return class probabilities, or else the softmax of the decision values."""
+        if hasattr(self.estimator, "predict_proba"):
+            return self.check_proba(self.estimator.predict_proba(inputs))
+        if not hasattr(self.estimator, "decision_function"):
+            raise ValueError(
+                f"{self.name} has neither predict_proba nor decision_function."
+            )
+        if getattr(self.estimator, "decision_function_shape", None) == "ovo" and (
+            len(self.classes) > 2
+        ):
+            raise ValueError(
+                f"{self.name} gives one decision value per pair of classes. Set "
+                'decision_function_shape="ovr".'
+            )
+        return softmax(per_class(self.estimator.decision_function(inputs)), axis=1)
+
+    def check_proba(self, proba: Array) -> Array:
+        """Return `proba` if each of its rows is a distribution over the classes."""
+        proba = np.asarray(proba)
+        if proba.ndim == 2 and proba.min() >= 0 and abs(proba.sum(1) - 1).max() < 1e-2:
+            return proba
+        raise ValueError(
+            f"The outputs of {self.name} are not probabilities: they have shape "
+            f"{proba.shape} and range from {proba.min():.3g} to {proba.max():.3g}. "
+            "Each row must be non-negative and sum to 1. For a skorch module that "
+            "returns logits, set criterion=torch.nn.CrossEntropyLoss."
+        )
+
+    def is_at_chance(self, inputs: Rows, targets: Array) -> bool:
+        """Tell whether the outputs fit `targets` no better than shuffled ones."""
+        rows = np.argsort(targets, kind="stable")[spaced(len(targets), _CHANCE_ROWS)]
+        inputs, targets = take(inputs, rows), targets[rows]
+        if self.is_classifier:
+            outputs = self.proba(inputs)
+            truth = targets[:, None] == np.arange(outputs.shape[1])
+        else:
+            outputs, truth = self.predict(inputs)[:, None], targets[:, None]
+        if n_rows(inputs) < 30 or np.ptp(targets) == 0:
+            return False
+        outputs, truth = outputs - outputs.mean(0), truth - truth.mean(0)
+        shuffled_variance = np.square(outputs @ truth.T).sum() / (len(rows) - 1)
+        return bool((outputs * truth).sum() <= 2 * np.sqrt(shuffled_variance))
+
+
+def per_class(decision: Array) -> Array:
+    """Give a binary model's one decision value a column of zeros for class 0."""
+    decision = decision.reshape(len(decision), -1)
+    if decision.shape[1] > 1:
+        return decision
+    return np.hstack([np.zeros_like(decision), decision])

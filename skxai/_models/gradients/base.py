@@ -1,0 +1,42 @@
+"""What each way of differentiating a classifier provides."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol, Self
+
+from ..._utils.rows import stack
+from ..._utils.typing import Array, Matrix, Rows
+
+
+class Gradients(NamedTuple):
+    """Rows as one layer of a classifier sees them."""
+
+    #: (rows, width) values at the layer.
+    features: Matrix
+    #: Gradients of log p(target) by `features`, as coordinates in the source's basis.
+    slopes: Array
+    #: (rows, classes) predicted probabilities.
+    proba: Array
+    targets: Array
+
+    @classmethod
+    def join(cls, blocks: Iterable[Self]) -> Self:
+        """Concatenate blocks of rows."""
+        return cls(*map(stack, zip(*blocks, strict=True)))
+
+
+class GradientSource(Protocol):
+    """Computes `Gradients` for blocks of rows."""
+
+    #: (width, rank) orthonormal columns that span every gradient, so that wide
+    #: sparse rows need no dense ones. None stands for the identity.
+    basis: Array | None
+
+    def __call__(self, inputs: Rows, targets: Array | None) -> Gradients:
+        """Differentiate at `targets`, or else at the predicted classes."""
+
+
+def check_layer(layer: str, names: Iterable[str], model_name: str) -> None:
+    """Refuse a layer that the model does not have."""
+    known = ["input", "last", *names]
+    if layer not in known:
+        raise ValueError(f"{model_name} has no layer {layer!r}. Choose from {known}.")

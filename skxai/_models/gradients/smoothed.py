@@ -1,0 +1,105 @@
+"""Gradients estimated from calls to a classifier, such as a forest or an SVC."""
+
+import numpy as np
+from scipy import sparse
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
+from sklearn.naive_bayes import CategoricalNB
+from sklearn.tree import BaseDecisionTree
+from sklearn.utils import gen_batches
+
+from ..._utils.blocks import rows_that_fit
+from ..._utils.rows import dense, n_rows, stack
+from ..._utils.typing import Array, Estimator, Matrix, Rows
+from ..base import Model
+from ..wrappers import thaw
+from .base import Gradients, check_layer
+from .table import TableEmbedding
+
+_MIN_STEPS, _MAX_STEPS = 16, 64
+# Step lengths, in typical differences between rows. A tree's must cross its splits.
+_TREE_STEP, _SMOOTH_STEP = 1 / 3, 1 / 8
+# Trees and nearest neighbours give probabilities of exactly zero.
+_PROBA_FLOOR = 1e-3
+_ROWS_PER_CALL = 2**15
+
+
+def is_tree_model(estimator: Estimator) -> bool:
+    """Tell whether a model sees its inputs only through thresholds."""
+    estimator = thaw(estimator)
+    trees = (
+        BaseDecisionTree | GradientBoostingClassifier | HistGradientBoostingClassifier
+    )
+    library = type(estimator).__module__.partition(".")[0]
+    if isinstance(estimator, trees) or library in {"xgboost", "lightgbm", "catboost"}:
+        return True
+    for name in "estimators_", "calibrated_classifiers_", "estimator_", "estimator":
+        if (parts := getattr(estimator, name, None)) is not None:
+            return all(map(is_tree_model, parts if name.endswith("s_") else [parts]))
+    return False
+
+
+class SmoothedGradients:
+    """The least-squares slope of log p over steps that all rows share.
+
+    Each row moves both ways along each step. The steps are long, because a short
+    one would seldom leave a tree's leaf.
+    """
+
+    def __init__(self, model: Model, inputs: Rows, layer: str, seed: int) -> None:
+        check_layer(layer, [], model.name)
+        if len(getattr(inputs, "shape", ())) < 2:
+            raise ValueError(
+                f"{model.name} must receive a table to be differentiated. Put the "
+                "step that turns text into numbers before it in a Pipeline."
+            )
+        estimator, is_tree = model.estimator, is_tree_model(model.estimator)
+        categorical = getattr(estimator, "is_categorical_", None)
+        if isinstance(estimator, CategoricalNB):
+            categorical = np.ones(inputs.shape[1], dtype=bool)
+        self.model = model
+        self.table = TableEmbedding(inputs, categorical, rescale=is_tree)
+        steps = self._draw_steps(inputs, np.random.default_rng(seed))
+        steps *= _TREE_STEP if is_tree else _SMOOTH_STEP
+        self._steps = np.vstack([steps, -steps])
+        if sparse.issparse(inputs):
+            self._steps = sparse.csr_array(self._steps)
+
+        # Fit in units of each column's spread. The ridge keeps a direction that the
+        # steps barely explore from magnifying a tree's jumps.
+        unit = np.where(self.table.spread > 0, self.table.spread, 1)
+        left, lengths, right = np.linalg.svd(steps / unit, full_matrices=False)
+        ridge = 1e-2 * np.square(lengths).mean() + np.finfo(float).tiny
+        self.basis: Array | None
+        self.basis, coordinates = np.linalg.qr((right / unit).T)
+        self._solve = (left * (lengths / (lengths**2 + ridge))) @ coordinates.T
+
+    def _draw_steps(self, inputs: Rows, rng: np.random.Generator) -> Array:
+        spread = self.table.spread
+        if len(spread) <= _MAX_STEPS:
+            n_steps = max(len(spread), _MIN_STEPS)
+            orthogonal = np.linalg.qr(rng.normal(size=(n_steps, len(spread))))[0]
+            return orthogonal * np.sqrt(n_steps) * spread
+        # Too many axes to cover, so go where the data varies. That also keeps
+        # sparse rows sparse. Doubled, a tree's step flips a 0/1 column.
+        points = self.table.encode(inputs)
+        start, end = rng.integers(n_rows(inputs), size=(2, _MAX_STEPS))
+        return 2 * dense(points[end] - points[start])
+
+    def __call__(self, inputs: Rows, targets: Array | None) -> Gradients:
+        proba = self.model.proba(inputs)
+        if targets is None:
+            targets = self.model.predict(inputs)
+        points = self.table.encode(inputs)
+        n_calls = min(
+            _ROWS_PER_CALL, rows_that_fit(64 * points.size / len(proba) + 4096)
+        )
+        blocks = gen_batches(len(proba), max(1, n_calls // self._steps.shape[0]))
+        slopes = stack([self._slopes(points[rows], targets[rows]) for rows in blocks])
+        return Gradients(points, slopes, proba, targets)
+
+    def _slopes(self, points: Matrix, targets: Array) -> Array:
+        step, row = np.indices((self._steps.shape[0], len(targets))).reshape(2, -1)
+        proba = self.model.proba(self.table.decode(points[row] + self._steps[step]))
+        log_proba = np.log(proba[np.arange(len(row)), targets[row]] + _PROBA_FLOOR)
+        ahead, behind = log_proba.reshape(2, -1, len(targets))
+        return (ahead - behind).T / 2 @ self._solve

@@ -1,0 +1,233 @@
+"""The adapter for skorch nets. Importing it loads torch."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils import gen_batches
+from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .._utils.rows import as_rows, is_dataset, is_frame, n_rows, take
+from .._utils.typing import Array, Estimator, Rows
+from .base import Model
+
+#: A tensor, or a dict or list of them: what a module's `forward` takes.
+Batch = Any
+
+_LOGIT_LOSSES = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss)
+_PROBABILITY_LOSSES = (nn.NLLLoss, nn.BCELoss)
+# Hooks belong to the module, which joblib's threads share.
+_FORWARD_LOCK = threading.RLock()
+
+
+def map_fields(
+    function: Callable[[str, Any], Any], batch: Batch, key: str = "X"
+) -> Any:
+    """Apply ``function(name, tensor)`` to each tensor of a batch."""
+    if isinstance(batch, Mapping):
+        return {name: map_fields(function, batch[name], name) for name in sorted(batch)}
+    if isinstance(batch, list | tuple):
+        return [map_fields(function, x, f"{key}[{i}]") for i, x in enumerate(batch)]
+    return function(key, batch)
+
+
+def first_tensor(output: Any) -> Tensor:
+    """Return the main tensor of a module's output, which may come with others."""
+    while not isinstance(output, Tensor):
+        output = next(iter(output.values() if isinstance(output, Mapping) else output))
+    return output
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """Return a tensor's values on the CPU, in single precision at least."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.detach().to("cpu", dtype).numpy()
+
+
+def _channels_last(_: str, tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+class NetModel(Model):
+    """A private copy of a skorch net, run in eval mode on its own device."""
+
+    def __init__(
+        self, steps: list[Estimator], estimator: Estimator, batch_size: int | None
+    ) -> None:
+        super().__init__(steps, estimator)
+        self.batch_size = batch_size
+        self._floats: set[str] = set()
+        self._n_outputs = 0
+        self._channels_last = False
+
+    @property
+    def module(self) -> nn.Module:
+        """The torch module."""
+        return self.estimator.module_
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the net's weights."""
+        return next(p.dtype for p in self.module.parameters() if p.is_floating_point())
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the net predicts classes."""
+        net = self.estimator
+        return isinstance(net, NeuralNetClassifier | NeuralNetBinaryClassifier) or (
+            isinstance(net.criterion_, _LOGIT_LOSSES + _PROBABILITY_LOSSES)
+        )
+
+    @property
+    def classes(self) -> Array:
+        """The net's `classes`, or else the positions of its outputs."""
+        names = getattr(self.estimator, "classes", None)
+        return np.arange(max(self._n_outputs, 2)) if names is None else np.array(names)
+
+    def prepare(self, X: Rows, *, reset: bool = False) -> Rows:
+        """Run the preprocessing. With `reset`, learn the net's inputs and outputs."""
+        inputs = super().prepare(X)
+        if is_frame(inputs):
+            inputs = self._from_frame(nw.from_native(inputs))
+        if reset:
+            self.module.eval()
+            batch = next(self.batches(take(inputs, slice(2))))
+            map_fields(self._note_float, batch)
+            with torch.no_grad():
+                self._n_outputs = self.forward(batch)[0].numel()
+                # Convolutions and pooling run about twice as fast in this layout,
+                # but a module that calls `view` on a feature map cannot take it.
+                with suppress(ValueError):
+                    self.forward(map_fields(_channels_last, batch))
+                    self._channels_last = True
+        return inputs
+
+    def _note_float(self, name: str, tensor: Tensor) -> None:
+        # Integer queries are then cast, where otherwise they are taken for tokens.
+        if tensor.is_floating_point():
+            self._floats.add(name)
+
+    def _from_frame(self, frame: Any) -> Rows:
+        """Split a frame into keyword arguments, as skorch does, if they would fit."""
+        try:
+            inspect.signature(self.module.forward).bind(**dict.fromkeys(frame.columns))
+        except TypeError:
+            return frame.to_numpy()
+        return {name: frame[name].to_numpy()[:, None] for name in frame.columns}
+
+    def labels_in(self, dataset: Rows) -> Array:
+        """Return the labels that a torch Dataset carries with it."""
+        if getattr(dataset, "y", ...) is None:
+            raise ValueError("The Dataset has no labels. Pass them as y.")
+        return np.concatenate([as_rows(y) for _, y in self._load(dataset)])
+
+    def _find(self, y: Array) -> Array:
+        # A net is trained on positions even where `classes` gives them names.
+        found = super()._find(y)
+        if (found < 0).any() and np.isin(y, range(len(self.classes))).all():
+            return y.astype(np.intp)
+        return found
+
+    @property
+    def _rows_per_batch(self) -> int:
+        net = self.estimator
+        own = net.get_params_for("iterator_valid").get("batch_size", net.batch_size)
+        return self.batch_size or (own if own > 0 else 1024)
+
+    def _load(self, dataset: Rows) -> Iterator[Any]:
+        options = self.estimator.get_params_for("iterator_valid") | {
+            "batch_size": self._rows_per_batch,
+            "shuffle": False,
+            "drop_last": False,
+            "generator": torch.Generator(),  # or the loader advances the global one
+        }
+        return iter(self.estimator.iterator_valid(dataset, **options))
+
+    def batches(self, inputs: Rows) -> Iterator[Batch]:
+        """Yield `inputs` in order, as tensors that the net can take."""
+        net = self.estimator
+        custom = "collate_fn" in net.get_params_for("iterator_valid") or (
+            getattr(net.dataset, "__module__", None) != "skorch.dataset"
+        )
+        if custom or is_dataset(inputs):
+            raw = (X for X, _ in self._load(net.get_dataset(inputs)))
+        else:
+            blocks = gen_batches(n_rows(inputs), self._rows_per_batch)
+            raw = (take(inputs, rows) for rows in blocks)
+        return (map_fields(self._to_tensor, batch) for batch in raw)
+
+    def _to_tensor(self, name: str, field: Any) -> Tensor:
+        # Always a copy, as a module may write to its input.
+        if isinstance(field, Tensor):
+            tensor = field.detach().clone()
+        else:
+            array = field.toarray() if sparse.issparse(field) else field
+            tensor = torch.from_numpy(np.array(array, order="C"))
+        if tensor.is_floating_point() or name in self._floats:
+            tensor = tensor.to(self.dtype)
+            if not torch.stack(tensor.aminmax()).isfinite().all():
+                raise ValueError(f"{name} contains NaN or infinity.")
+        tensor = tensor.to(self.estimator.device)
+        return _channels_last(name, tensor) if self._channels_last else tensor
+
+    def forward(
+        self, batch: Batch, hooks: Callable[[], list[RemovableHandle]] = list
+    ) -> Tensor:
+        """Run the module, with the hooks that `hooks` registers for this pass."""
+        with _FORWARD_LOCK, ExitStack() as stack:
+            for handle in hooks():
+                stack.enter_context(handle)
+            try:
+                return first_tensor(self.estimator.infer(batch))
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                found = map_fields(lambda _, x: (tuple(x.shape), x.dtype), batch)
+                raise ValueError(
+                    f"The net failed on a batch of shape and type {found}: {error}"
+                ) from error
+
+    def log_proba(self, output: Tensor) -> Tensor:
+        """Turn a classifier module's output into log-probabilities."""
+        link = self.estimator.predict_nonlinearity
+        if callable(link):
+            output = link(output)
+        single = output[0].numel() == 1
+        if link == "auto" and isinstance(self.estimator.criterion_, _LOGIT_LOSSES):
+            if single:
+                output = nn.functional.pad(output.reshape(-1, 1), (1, 0))
+            elif isinstance(self.estimator.criterion_, nn.BCEWithLogitsLoss):
+                self.check_proba(to_numpy(output.sigmoid()))
+            return output.log_softmax(dim=1)
+        if single:
+            output = torch.stack([1 - output.flatten(), output.flatten()], dim=1)
+        self.check_proba(to_numpy(output))
+        return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+
+    def choose(self, proba: Array) -> Array:
+        """Return the classes that the net predicts, given its probabilities."""
+        if isinstance(self.estimator, NeuralNetBinaryClassifier):
+            return (proba[:, 1] > self.estimator.threshold).astype(np.intp)
+        return proba.argmax(axis=1)
+
+    @torch.no_grad()
+    def proba(self, inputs: Rows) -> Array:
+        """Return class probabilities."""
+        outputs = torch.cat([self.forward(batch) for batch in self.batches(inputs)])
+        return self.check_proba(to_numpy(self.log_proba(outputs).exp()))
+
+    @torch.no_grad()
+    def predict(self, inputs: Rows) -> Array:
+        """Return the predicted targets."""
+        if self.is_classifier:
+            return self.choose(self.proba(inputs))
+        outputs = torch.cat([self.forward(batch) for batch in self.batches(inputs)])
+        return self.encode(to_numpy(outputs))

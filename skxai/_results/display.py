@@ -1,0 +1,119 @@
+"""Showing the user's rows as columns, one-line summaries or pictures."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from narwhals.dependencies import is_into_series
+from scipy import sparse
+
+from .._utils.rows import as_rows, is_dataset, is_frame, n_rows
+from .._utils.typing import Array, Rows
+
+# Unnamed columns beyond this many are pixels or embeddings, which nobody reads.
+_MAX_UNNAMED_COLUMNS = 100
+_MAX_SPARSE_ENTRIES = 8
+
+
+def row_names(X: Rows) -> list[Any] | None:
+    """Return the index of a pandas object."""
+    return X.index.tolist() if hasattr(X, "iloc") else None
+
+
+def materialise(X: Rows) -> Rows:
+    """Read a Dataset's inputs into memory. Other containers come back as they are."""
+    if not is_dataset(X):
+        return X
+    items = [X[i][0] for i in range(len(X))]
+    if isinstance(items[0], Mapping):
+        return {key: np.stack([as_rows(x[key]) for x in items]) for key in items[0]}
+    return np.stack(
+        [as_rows(x[0] if isinstance(x, list | tuple) else x) for x in items]
+    )
+
+
+def columns(X: Rows) -> dict[str, list[Any]]:
+    """Return the readable content of rows `X`, by column name."""
+    X = materialise(X)
+    if is_frame(X):
+        frame = nw.from_native(X)
+        return {str(name): frame.get_column(name).to_list() for name in frame.columns}
+    if is_into_series(X):
+        return {str(X.name or "text"): X.to_list()}
+    if isinstance(X, Mapping):
+        flat = {key: np.reshape(field, (n_rows(X), -1)) for key, field in X.items()}
+        return {k: v[:, 0].tolist() for k, v in flat.items() if v.shape[1] == 1}
+    if sparse.issparse(X):
+        return {"features": [_largest_entries(X[[i]]) for i in range(X.shape[0])]}
+    if isinstance(X, list) or X.ndim == 1:
+        return {"text": [str(row) for row in X]}
+    if X.ndim == 2 and X.shape[1] <= _MAX_UNNAMED_COLUMNS:
+        return {f"x{j}": column.tolist() for j, column in enumerate(X.T)}
+    return {}
+
+
+def _largest_entries(row: Any) -> str:
+    order = np.argsort(-np.abs(row.data), kind="stable")[:_MAX_SPARSE_ENTRIES]
+    return ", ".join(f"x{row.indices[i]}={row.data[i]:.3g}" for i in order)
+
+
+def cell(value: Any, width: int) -> str:
+    """Format a value as one line of at most `width` characters."""
+    if isinstance(value, float):
+        value = f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    text = " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def summaries(X: Rows, width: int) -> list[str]:
+    """Describe each row in one line."""
+    table = columns(X)
+    if len(table) == 1:
+        return [cell(value, width) for value in next(iter(table.values()))]
+    return [
+        cell(", ".join(f"{k}={cell(v[i], width)}" for k, v in table.items()), width)
+        for i in range(n_rows(X))
+    ]
+
+
+def channels_last(images: Array, channel_axis: int | None) -> Array:
+    """Return a batch of images with shape (n, height, width, channels).
+
+    `channel_axis` indexes one image. By default 3-D batches are grey, and in 4-D
+    ones a single end axis of size 1, 3 or 4 is the channel.
+    """
+    if images.ndim == 3:
+        return images[..., None]
+    if channel_axis is None:
+        found = [axis for axis in (0, -1) if images.shape[1:][axis] in {1, 3, 4}]
+        if len(found) != 1:
+            raise ValueError(
+                f"Cannot tell which axis of an image of shape {images.shape[1:]} holds "
+                "the channels. Set channel_axis to 0 or -1."
+            )
+        channel_axis = found[0]
+    return np.moveaxis(images, 1, -1) if channel_axis == 0 else images
+
+
+def pictures(
+    X: Rows, image_shape: tuple[int, ...] | None, channel_axis: int | None
+) -> Array | None:
+    """Return rows as channels-last images, or None if they are not images."""
+    X = materialise(X)
+    if isinstance(X, Mapping):
+        X = max(X.values(), key=np.ndim)
+    if image_shape is not None:
+        X = np.reshape(X.toarray() if sparse.issparse(X) else X, (-1, *image_shape))
+    if not isinstance(X, np.ndarray) or X.ndim not in {3, 4}:
+        return None
+    return channels_last(X, channel_axis)
+
+
+def to_rgb(images: Array) -> Array:
+    """Stretch channels-last images of any range and band count to RGB in [0, 1]."""
+    images = images.astype(np.float64)
+    if images.shape[-1] not in {3, 4}:
+        images = images.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
+    images = images[..., :3] - images[..., :3].min()
+    return images / (images.max() or 1)

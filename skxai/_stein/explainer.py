@@ -1,0 +1,299 @@
+"""The Stein-kernel explainer."""
+
+from collections.abc import Iterator
+from itertools import chain
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._base import ExampleExplainer
+from .._kernels import KERNELS, paired_inner
+from .._models import Model
+from .._models.gradients import Gradients, gradient_source
+from .._utils.blocks import tiles
+from .._utils.rows import dense, stack
+from .._utils.sklearn_private import Interval, StrOptions
+from .._utils.typing import Array, Estimator, Matrix, Rows
+from .bandwidth import auto_gamma
+from .kernel import Points, SteinKernel
+
+
+class KSDExplainer(ExampleExplainer):
+    """Explain a classifier's predictions by training rows, with a Stein kernel.
+
+    Two rows score highly when they are close and the model pulls on both in the same
+    direction. Each is a point ``z = [x, onehot(y)]`` with the score
+    ``s = [grad log p(y | x), p(x)]``, and the explanation of a query is the training
+    rows with the largest Stein kernel. The method is HD-Explain [1]_.
+
+    Parameters
+    ----------
+    estimator : classifier
+        A scikit-learn or skorch classifier, or a Pipeline or search that ends in
+        one. A fitted one is explained as it is. An unfitted one is cloned and
+        trained by `fit`.
+    kernel : {"rbf", "imq", "linear"}, default="rbf"
+        The base kernel: ``exp(-gamma r²)``, ``(1 + gamma r²) ** -0.5`` or the dot
+        product.
+    gamma : float or "auto", default="auto"
+        The inverse squared bandwidth. Large values look at distance alone, and small
+        ones at the model alone. ``"auto"`` follows the distances and gradients of
+        the training rows at `layer`.
+    layer : str, default="last"
+        Where rows are compared. ``"input"`` is what the final estimator receives.
+        ``"last"`` is the input of its last linear layer, or the input if it has no
+        hidden layer. Any other name is the output of that submodule of a skorch
+        net, or ``"hidden_1"``, ``"hidden_2"``, ... of an `MLPClassifier`.
+    top_k : int, default=5
+        The number of rows that `explain` finds for each query.
+    batch_size : int, optional
+        The number of rows handled at once. By default it follows scikit-learn's
+        `working_memory`, and a net's own batch size.
+    n_jobs : int, optional
+        The number of joblib workers.
+    random_state : int, RandomState or None, default=0
+        Seeds the steps that estimate the gradient of a model that has none in
+        closed form, such as a forest.
+    verbose : int, default=0
+        Whether to show progress bars.
+
+    Attributes
+    ----------
+    estimator_ : classifier
+        A copy of the model, as it was at `fit`.
+    gamma_ : float
+        The value of `gamma` in use.
+    units_ : str
+        What a score measures.
+    X_train_, y_train_ : array-like
+        The rows given to `fit`, not copied, and their labels.
+
+    References
+    ----------
+    .. [1] M. Sarvmaili, H. Sajjad and G. Wu, "Data-centric Prediction Explanation
+       via Kernelized Stein Discrepancy", ICLR 2025.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from skxai import KSDExplainer
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = LogisticRegression(max_iter=1000).fit(X[3:], y[3:])
+    >>> why = KSDExplainer(model, top_k=2).fit(X[3:], y[3:]).explain(X[:2])
+    >>> y[3:][why.indices]
+    array([[0, 0],
+           [1, 1]])
+    """
+
+    _parameter_constraints = ExampleExplainer._parameter_constraints | {
+        "kernel": [StrOptions(KERNELS)],
+        "gamma": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
+        "layer": [str],
+    }
+    # The kernel is negative for rows that are merely far away.
+    _has_opposing = False
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        *,
+        kernel: str = "rbf",
+        gamma: float | str = "auto",
+        layer: str = "last",
+        top_k: int = 5,
+        batch_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel = kernel
+        self.gamma = gamma
+        self.layer = layer
+        self.top_k = top_k
+        self.batch_size = batch_size
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _check_model(self, model: Model) -> None:
+        if not model.is_classifier:
+            raise ValueError(
+                f"KSDExplainer needs a classifier, but {model.name} is a regressor or "
+                "another kind of estimator."
+            )
+
+    def _fit(self, inputs: Rows, targets: Array) -> None:
+        self._width = 0
+        self._source = gradient_source(self._model, inputs, self.layer, self._seed)
+        rows = Gradients.join(self._map_rows(self._source, inputs, targets, "fit"))
+        features = rows.features
+        self._width = features.shape[1]
+        self._is_sparse = sparse.issparse(features)
+        self._dtype = np.float64 if self._is_sparse else features.dtype
+        # Radial kernels ignore a shift, and large offsets would cancel in their
+        # matrix products.
+        self._center = None
+        if self.kernel != "linear" and not self._is_sparse:
+            self._center = features.mean(axis=0, dtype=np.float64).astype(self._dtype)
+        lengths = paired_inner(features, features)
+        self._marks_empty = not lengths.all() and np.allclose(lengths[lengths > 0], 1)
+        self._misfit = paired_inner(rows.slopes, rows.slopes)
+        z, s, projected = self._coordinates(rows)
+        if self.gamma == "auto":
+            self.gamma_ = auto_gamma(z, self._misfit, rows.proba, targets)
+        else:
+            self.gamma_ = float(self.gamma)
+        self._kernel = SteinKernel(self.kernel, self.gamma_)
+        self._points = self._kernel.points(z, s, projected)
+        self._proba = rows.proba
+        self.units_ = "Stein kernel"
+
+    def _coordinates(self, rows: Gradients) -> tuple[Matrix, Array, Array | None]:
+        """Return the points, their scores, and the points in the scores' basis."""
+        x, basis = rows.features, self._source.basis
+        if x.shape[1] != self._width:
+            raise ValueError(
+                f"These rows have {x.shape[1]} values at layer={self.layer!r}, but the "
+                f"training rows had {self._width}. Pad both to the same length."
+            )
+        x = sparse.csr_array(x) if self._is_sparse else dense(x)
+        labels = rows.targets[:, None] == np.arange(rows.proba.shape[1])
+        scores = [rows.slopes, rows.proba]
+        if self._marks_empty:
+            # Among rows of length 1, as TF-IDF makes them, an empty text would be
+            # nearer to any query than most real matches. Give it length 1 too.
+            labels = np.column_stack([labels, paired_inner(x, x) == 0])
+            scores.append(np.zeros((len(labels), 1)))
+        if self._center is not None:
+            x = x - self._center
+        z = stack([x.astype(self._dtype, copy=False), labels], axis=1)
+        s = np.hstack(scores, dtype=self._dtype)
+        if basis is None:
+            return z, s, None
+        return z, s, np.hstack([x @ basis, labels], dtype=self._dtype)
+
+    def _embed(self, inputs: Rows, targets: Array | None) -> tuple[Array, Points]:
+        rows = self._source(inputs, targets)
+        return rows.targets, self._kernel.points(*self._coordinates(rows))
+
+    @property
+    def _query_bytes(self) -> float:
+        return 64 * self._width if self._width and not self._is_sparse else 0
+
+    def _score_tiles(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterator[Array]]:
+        targets, queries = self._embed(inputs, targets)
+        return targets, self._against(queries, self._points)
+
+    def _against(self, queries: Points, rows: Points) -> Iterator[Array]:
+        for tile in tiles(len(rows.own), len(queries.own)):
+            yield self._kernel(queries, rows.take(tile))
+
+    def score(self, X: Rows, y: Rows = None) -> float:
+        """Measure how well the rows that explain a prediction reproduce it.
+
+        This is the R² with which the mean predicted probabilities of each query's
+        supporting rows rebuild its own. Unlike the discrepancy, it can be compared
+        across kernels, bandwidths and layers. A query with no support is given the
+        training rows' mean.
+
+        Parameters
+        ----------
+        X : array-like
+            Queries, best held out from `fit`.
+        y : ignored
+            The predicted class is explained.
+
+        Returns
+        -------
+        float
+            At most 1. Higher is better.
+        """
+        inputs, _ = self._prepare(X, None)
+        found = self._rank(inputs, None)
+        supports = found["scores"] > 0
+        totals = np.einsum("qk,qkc->qc", supports, self._proba[found["indices"]])
+        counts = supports.sum(axis=1, keepdims=True)
+        baseline = self._proba.mean(axis=0)
+        rebuilt = np.where(counts > 0, totals / np.maximum(counts, 1), baseline)
+        proba = self._model.proba(inputs)
+        # The baseline is the training mean: the queries' own would leave nothing to
+        # explain in an unshuffled fold of one class.
+        error, spread = (
+            np.square(proba - guess).sum() for guess in (rebuilt, baseline)
+        )
+        return float(1 - error / spread) if spread else 0.0
+
+    def discrepancy(self, X: Rows, y: Rows) -> float:
+        """Estimate the squared kernel Stein discrepancy of the model from some data.
+
+        This is the U-statistic: the kernel's mean over pairs of different rows, at
+        `gamma_`. It takes time quadratic in the number of rows. Labels are discrete,
+        so it is not zero for a perfect model. Compare it between data sets.
+
+        Parameters
+        ----------
+        X : array-like
+            At least two rows.
+        y : array-like of shape (n_rows,)
+            Their labels.
+
+        Returns
+        -------
+        float
+        """
+        inputs, targets = self._prepare(X, y)
+        if targets is None:
+            targets = self._model.encode(self._model.labels_in(inputs))
+        n = len(targets)
+        if n < 2:
+            raise ValueError("The discrepancy needs at least two rows.")
+        rows = Gradients.join(
+            self._map_rows(self._source, inputs, targets, "gradients")
+        )
+        points = self._kernel.points(*self._coordinates(rows))
+
+        def pairs_with_earlier_rows(block: slice) -> float:
+            own = points.take(block)
+            parts = [np.tril(self._kernel(own, own), -1)]
+            earlier = (
+                self._against(own, points.take(slice(block.start)))
+                if block.start
+                else ()
+            )
+            return sum(
+                float(part.sum(dtype=np.float64)) for part in chain(parts, earlier)
+            )
+
+        return (
+            2
+            * sum(self._map(pairs_with_earlier_rows, n, 512, "discrepancy"))
+            / (n * (n - 1))
+        )
+
+    def mislabel_scores(self) -> Array:
+        """Rank the training rows by how much the model disagrees with their labels.
+
+        The score is ``|grad log p(y | x)|²``, the part of a radial Stein kernel's
+        diagonal that depends on the label. A model that has memorised its training
+        labels finds none of them suspect.
+
+        Returns
+        -------
+        ndarray of shape (n_training_rows,)
+            Higher is more suspect.
+        """
+        check_is_fitted(self)
+        return self._misfit.copy()

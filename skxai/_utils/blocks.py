@@ -1,0 +1,51 @@
+"""Splitting work into blocks that fit in memory, and running them over joblib."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from joblib import effective_n_jobs
+from sklearn import get_config
+from sklearn.utils import gen_batches
+from sklearn.utils.parallel import Parallel, delayed
+from tqdm.auto import tqdm
+
+T = TypeVar("T")
+
+# A tile of scores and its temporaries should stay in the processor's cache.
+_TILE_CELLS = 2**18
+_TILE_BYTES_PER_CELL = 64
+
+
+def rows_that_fit(row_bytes: float) -> int:
+    """Count the rows of this size that fit in scikit-learn's `working_memory`."""
+    return max(1, int(get_config()["working_memory"] * 2**20 / max(row_bytes, 1)))
+
+
+def tiles(n_train: int, n_queries: int) -> Iterator[slice]:
+    """Split the training rows into runs to score against a block of queries."""
+    cells = min(_TILE_CELLS, rows_that_fit(_TILE_BYTES_PER_CELL))
+    return gen_batches(n_train, max(1, cells // n_queries))
+
+
+def map_blocks(
+    function: Callable[[slice], T],
+    n: int,
+    *,
+    size: int,
+    n_jobs: int | None = None,
+    progress: str | None = None,
+) -> Iterator[T]:
+    """Yield `function` of each run of at most `size` out of `n` rows, in order.
+
+    `progress` is the title of a progress bar, or None for no bar.
+    """
+    workers = effective_n_jobs(n_jobs)
+    blocks = list(gen_batches(n, min(size, -(-n // workers))))
+    if workers == 1:
+        results = map(function, blocks)
+    else:
+        parallel = Parallel(n_jobs, prefer="threads", return_as="generator")
+        results = parallel(delayed(function)(block) for block in blocks)
+    if progress is None:
+        return results
+    return iter(tqdm(results, desc=progress, total=len(blocks), unit="block"))

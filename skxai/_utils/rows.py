@@ -1,0 +1,79 @@
+"""Counting and selecting rows, whatever container holds them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from narwhals.dependencies import is_into_dataframe, is_into_series
+from scipy import sparse
+
+from .optional import is_instance
+from .sklearn_private import num_samples, safe_indexing
+from .typing import Array, Matrix, Rows
+
+
+def is_frame(X: Rows) -> bool:
+    """Tell whether `X` is a pandas, polars or other data frame."""
+    return is_into_dataframe(X)
+
+
+def is_dataset(X: Rows) -> bool:
+    """Tell whether `X` is a torch Dataset."""
+    return is_instance(X, "torch.utils.data.Dataset")
+
+
+def as_rows(X: Rows) -> Rows:
+    """Return `X` in a container that `take` can index, copying only if it must."""
+    if isinstance(X, str):
+        raise ValueError("X is a single string. Pass a list of texts, such as [text].")
+    if sparse.issparse(X):
+        return X.tocsr()
+    if isinstance(X, Mapping):
+        return {key: as_rows(field) for key, field in X.items()}
+    if is_instance(X, "torch.Tensor"):
+        return X.detach().cpu().numpy()
+    if is_instance(X, "skorch.helper.SliceDataset"):
+        return X.dataset if X.indices is None else take(X.dataset, X.indices_)
+    if is_frame(X) or is_into_series(X) or is_dataset(X):
+        return X
+    if isinstance(X, Sequence) and len(X) and isinstance(X[0], str | Mapping):
+        return list(X)
+    rows = np.asarray(X)
+    # NumPy turns every cell into a string if one is.
+    mixed = isinstance(X, Sequence) and rows.dtype.kind == "U"
+    return np.asarray(X, dtype=object) if mixed else rows
+
+
+def n_rows(X: Rows) -> int:
+    """Count the rows of `X`."""
+    return num_samples(next(iter(X.values())) if isinstance(X, Mapping) else X)
+
+
+def take(X: Rows, rows: slice | Array) -> Rows:
+    """Select rows by position, keeping the container."""
+    if isinstance(X, np.ndarray):
+        return X[rows]
+    if isinstance(X, Mapping):
+        return {key: take(field, rows) for key, field in X.items()}
+    if is_dataset(X):
+        from torch.utils.data import Subset
+
+        return Subset(X, np.arange(len(X))[rows].tolist())
+    return safe_indexing(X, rows)
+
+
+def spaced(n: int, limit: int) -> Array:
+    """Return at most `limit` positions spread evenly over `n` rows."""
+    return np.linspace(0, n - 1, min(n, limit)).astype(np.intp)
+
+
+def dense(X: Matrix) -> Array:
+    """Return a block of rows as a NumPy array."""
+    return X.toarray() if sparse.issparse(X) else np.asarray(X)
+
+
+def stack(blocks: Sequence[Matrix], *, axis: int = 0) -> Matrix:
+    """Join matrices along `axis`. The result is CSR if any of them is sparse."""
+    if any(map(sparse.issparse, blocks)):
+        join = sparse.hstack if axis else sparse.vstack
+        return join([sparse.csr_array(block) for block in blocks], format="csr")
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=axis)

@@ -1,0 +1,28 @@
+"""Every private name that skxai takes from scikit-learn."""
+
+from sklearn.base import _fit_context as fit_context
+from sklearn.linear_model._base import LinearClassifierMixin
+from sklearn.model_selection._search import BaseSearchCV
+from sklearn.neural_network._base import ACTIVATIONS, DERIVATIVES
+from sklearn.utils import _safe_indexing as safe_indexing
+from sklearn.utils._param_validation import (
+    HasMethods,
+    Interval,
+    StrOptions,
+    validate_params,
+)
+from sklearn.utils.validation import _num_samples as num_samples
+
+__all__ = [
+    "ACTIVATIONS",
+    "DERIVATIVES",
+    "BaseSearchCV",
+    "HasMethods",
+    "Interval",
+    "LinearClassifierMixin",
+    "StrOptions",
+    "fit_context",
+    "num_samples",
+    "safe_indexing",
+    "validate_params",
+]

@@ -1,0 +1,42 @@
+"""The largest entries of each row of a matrix that arrives in column tiles."""
+
+import numpy as np
+
+from .typing import Array
+
+# Up to this many passes of a vectorised argmax are faster than a sort.
+_MAX_PASSES = 64
+
+
+class TopK:
+    """Keep each row's `k` largest scores. Ties go to the earlier column."""
+
+    def __init__(self, n_rows: int, k: int) -> None:
+        self.scores = np.full((n_rows, k), -np.inf)
+        self.indices = np.zeros((n_rows, k), dtype=np.intp)
+        self._n_seen = 0
+
+    def update(self, tile: Array) -> None:
+        """Take in the next columns."""
+        k = self.scores.shape[1]
+        # After the first few tiles, most rows have nothing to gain from one.
+        rows = np.flatnonzero(tile.max(axis=1) > self.scores[:, -1])
+        columns = _largest(tile[rows], min(k, tile.shape[1]))
+        scores = np.hstack([self.scores[rows], tile[rows[:, None], columns]])
+        indices = np.hstack([self.indices[rows], columns + self._n_seen])
+        best = _largest(scores.copy(), k)
+        self.scores[rows] = np.take_along_axis(scores, best, axis=1)
+        self.indices[rows] = np.take_along_axis(indices, best, axis=1)
+        self._n_seen += tile.shape[1]
+
+
+def _largest(scores: Array, k: int) -> Array:
+    """Return the columns of each row's `k` largest scores, which it overwrites."""
+    if k > _MAX_PASSES or scores.shape[1] <= 2 * k:
+        return np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    rows = np.arange(len(scores))
+    columns = np.empty((len(scores), k), dtype=np.intp)
+    for column in columns.T:
+        column[:] = scores.argmax(axis=1)
+        scores[rows, column] = -np.inf
+    return columns

@@ -1,0 +1,13 @@
+"""Names for the kinds of data that pass through skxai."""
+
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+#: A 2-D NumPy array or a SciPy sparse matrix.
+Matrix: TypeAlias = Any
+#: Data as the user holds it: an array, frame, list, tensor, dict or Dataset.
+Rows: TypeAlias = Any
+#: A scikit-learn estimator or a skorch net.
+Estimator: TypeAlias = Any
