@@ -21,7 +21,7 @@ def main(*sections):
     for name in args.only:
         print(f"\n## {by_name[name].__doc__}\n", flush=True)
         table = pd.DataFrame(by_name[name](args.data))
-        print(table.to_markdown(index=False, floatfmt=".3g"), flush=True)
+        print(table.to_markdown(index=False, floatfmt=".4g"), flush=True)
 
 
 def timed(function, repeats=3):
@@ -69,3 +69,10 @@ def sms_spam(data):
 def adult(data):
     """Return the raw census frame and the income labels."""
     return _shuffled_table(data / "adult.csv.gz", "income")
+
+
+def flip_labels(y, share=0.1):
+    """Return a mask of random rows, and labels in which those have another class."""
+    rng = np.random.default_rng(0)
+    flipped, n_classes = rng.random(len(y)) < share, y.max() + 1
+    return flipped, (y + flipped * rng.integers(1, n_classes, len(y))) % n_classes

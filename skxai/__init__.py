@@ -2,7 +2,14 @@
 
 from . import metrics
 from ._base import explain
+from ._influence import InfluenceExplainer
 from ._results import ExampleExplanation
 from ._stein import KSDExplainer
 
-__all__ = ["ExampleExplanation", "KSDExplainer", "explain", "metrics"]
+__all__ = [
+    "ExampleExplanation",
+    "InfluenceExplainer",
+    "KSDExplainer",
+    "explain",
+    "metrics",
+]

@@ -26,11 +26,17 @@ from ._models.wrappers import (
     portable,
     snapshot,
     thaw,
+    weight_params,
 )
 from ._results import ExampleExplanation
 from ._utils.blocks import map_blocks, rows_that_fit
 from ._utils.rows import as_rows, is_dataset, n_rows, take
-from ._utils.sklearn_private import HasMethods, Interval, fit_context
+from ._utils.sklearn_private import (
+    HasMethods,
+    Interval,
+    check_sample_weight,
+    fit_context,
+)
 from ._utils.topk import TopK
 from ._utils.typing import Array, Estimator, Rows
 
@@ -174,6 +180,8 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     }
     #: Whether a negative score means that the row opposes the prediction.
     _has_opposing = True
+    #: Whether `_fit` found proof that the model was trained on its rows.
+    _rows_are_verified = False
     top_k: int
     units_: str
     _model: Model
@@ -212,32 +220,44 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         -------
         self
         """
-        self._fit(*self._fit_rows(X, y))
-        self._is_fitted = True
-        return self
+        return self._fit_rows(X, y, None)
 
-    def _fit_rows(self, X: Rows, y: Rows, **fit_params: Any) -> tuple[Rows, Array]:
-        """Set up the model, and return the training inputs and targets."""
+    def _fit_rows(self, X: Rows, y: Rows, sample_weight: Rows) -> Self:
         X = as_rows(X)
         if y is None and not is_dataset(X):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is "
                 "None."
             )
-        self._fit_model(X, y, **fit_params)
+        self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
         self._model, inputs = adapt(self.estimator_, _not_empty(X), self.batch_size)
         self._check_model(self._model)
         targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)
-        if is_fitted(self.estimator) and self._model.is_at_chance(inputs, targets):
-            warnings.warn(
-                f"The fitted {self._model.name} does no better than chance on the rows "
-                "given to fit. Are they prepared as its training rows were? A fitted "
-                "model belongs inside the explainer together with its preprocessing.",
-                stacklevel=4,
-            )
         self.X_train_, self.y_train_ = X, self._model.decode(targets)
         self._n_features_out = len(targets)
-        return inputs, targets
+        self._sample_weight = None
+        if sample_weight is not None:
+            self._sample_weight = check_sample_weight(
+                sample_weight,
+                targets,
+                dtype=np.float64,
+                copy=True,
+                ensure_non_negative=True,
+            )
+        # Reasons to distrust the result, gathered so that the user is warned once.
+        self._doubts: list[str] = []
+        self._fit(inputs, targets)
+        may_differ = not self._rows_are_verified and is_fitted(self.estimator)
+        if may_differ and self._model.is_at_chance(inputs, targets):
+            self._doubts.append(
+                f"The fitted {self._model.name} does no better than chance on the rows "
+                "given to fit. Are they prepared as its training rows were? A fitted "
+                "model belongs inside the explainer together with its preprocessing."
+            )
+        if any(self._doubts):
+            warnings.warn(" ".join(filter(None, self._doubts)), stacklevel=4)
+        self._is_fitted = True
+        return self
 
     def _check_model(self, model: Model) -> None:
         """Refuse a model that this method cannot explain."""
@@ -290,17 +310,13 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ndarray of shape (n_queries, n_training_rows)
         """
         inputs, targets = self._prepare(X, y)
-        result, start = np.empty(0), 0
-        for block in self._map_rows(self._all_scores, inputs, targets, "transform"):
-            if len(block) == n_rows(inputs):
-                return block
-            if not start:
-                result = np.empty((n_rows(inputs), block.shape[1]), block.dtype)
-            result[start : (start := start + len(block))] = block
-        return result
+        blocks = self._map_rows(self._all_scores, inputs, targets, "transform")
+        return _join(blocks, n_rows(inputs), axis=0)
 
     def _all_scores(self, inputs: Rows, targets: Array | None) -> Array:
-        return np.hstack(list(self._score_tiles(inputs, targets)[1]))
+        return _join(
+            self._score_tiles(inputs, targets)[1], self._n_features_out, axis=1
+        )
 
     def explain(self, X: Rows, y: Rows = None) -> ExampleExplanation:
         """Find the `top_k` training rows behind each prediction.
@@ -351,6 +367,21 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "opposing_scores": -lowest.scores,
             }
         return fields
+
+
+def _join(blocks: Iterable[Array], length: int, *, axis: int) -> Array:
+    """Concatenate blocks as they come, so that none is held twice."""
+    result, start = np.empty(0), 0
+    for block in blocks:
+        if block.shape[axis] == length:
+            result = block
+            continue
+        if not start:
+            shape = (len(block), length) if axis else (length, block.shape[1])
+            result = np.empty(shape, block.dtype)
+        run = slice(start, start := start + block.shape[axis])
+        result[(slice(None), run) if axis else run] = block
+    return result
 
 
 def _not_empty(X: Rows) -> Rows:

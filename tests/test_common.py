@@ -27,9 +27,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from skorch import NeuralNetClassifier
 
 import skxai
-from skxai import KSDExplainer
+from skxai import InfluenceExplainer, KSDExplainer
 
-EXAMPLE_EXPLAINERS = [KSDExplainer]
+EXAMPLE_EXPLAINERS = [KSDExplainer, InfluenceExplainer]
 X, y = blobs()
 
 
@@ -47,7 +47,21 @@ def model():
     return logistic().fit(X, y)
 
 
-@parametrize_with_checks([cls(LogisticRegression()) for cls in EXAMPLE_EXPLAINERS])
+def expected_failures(estimator):
+    if not isinstance(estimator, InfluenceExplainer):
+        return {}
+    by_row = "transform has one column for each training row, so repeats add columns"
+    return {
+        "check_sample_weight_equivalence_on_dense_data": by_row,
+        "check_sample_weight_equivalence_on_sparse_data": by_row,
+        "check_transformer_n_iter": "max_iter bounds each later solve, not the fit",
+    }
+
+
+@parametrize_with_checks(
+    [cls(LogisticRegression()) for cls in EXAMPLE_EXPLAINERS],
+    expected_failed_checks=expected_failures,
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

@@ -1,11 +1,12 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
-from typing import Any
+from typing import Any, Self
 
+import joblib
 import numpy as np
-from scipy.special import softmax
-from sklearn.base import is_classifier
-from sklearn.utils import check_array, column_or_1d
+from scipy.special import logsumexp, softmax
+from sklearn.base import clone, is_classifier
+from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from .._utils.rows import as_rows, n_rows, spaced, take
@@ -66,7 +67,7 @@ class Model:
                 f"y has shape {y.shape}, but only models with one label or number "
                 "per row can be explained."
             )
-        y = column_or_1d(y)
+        y = y.ravel()
         if not self.is_classifier:
             return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = self._find(y)
@@ -111,6 +112,19 @@ class Model:
             )
         return softmax(per_class(self.estimator.decision_function(inputs)), axis=1)
 
+    def margin(self, inputs: Rows, targets: Array) -> Array:
+        """Return the targets' log-odds or decision values, or a regressor's output."""
+        if not self.is_classifier:
+            return self.predict(inputs)
+        rows = np.arange(len(targets))
+        if hasattr(self.estimator, "decision_function"):
+            decision = self.estimator.decision_function(inputs)
+            if decision.ndim == 1:
+                return decision * (2 * targets - 1)
+            if not hasattr(self.estimator, "predict_proba"):
+                return decision[rows, targets]
+        return log_odds(np.log(self.proba(inputs).astype(float) + 1e-30), targets)
+
     def check_proba(self, proba: Array) -> Array:
         """Return `proba` if each of its rows is a distribution over the classes."""
         proba = np.asarray(proba)
@@ -122,6 +136,23 @@ class Model:
             "Each row must be non-negative and sum to 1. For a skorch module that "
             "returns logits, set criterion=torch.nn.CrossEntropyLoss."
         )
+
+    def fingerprint(self) -> str:
+        """Hash the estimator's settings, but not what it has learned."""
+        return joblib.hash(clone(self.estimator))
+
+    def retrained(self, inputs: Rows, targets: Array, seed: int, **params: Any) -> Self:
+        """Return the model with its final estimator trained afresh."""
+        twin = self._with(clone(self.estimator))
+        if twin.estimator.get_params().get("random_state", 0) is None:
+            twin.estimator.set_params(random_state=seed)
+        twin.estimator.fit(inputs, self.decode(targets), **params)
+        return twin
+
+    def _with(self, estimator: Estimator) -> Self:
+        twin: Any = object.__new__(type(self))
+        twin.__dict__.update(vars(self), estimator=estimator)
+        return twin
 
     def is_at_chance(self, inputs: Rows, targets: Array) -> bool:
         """Tell whether the outputs fit `targets` no better than shuffled ones."""
@@ -135,8 +166,22 @@ class Model:
         if n_rows(inputs) < 30 or np.ptp(targets) == 0:
             return False
         outputs, truth = outputs - outputs.mean(0), truth - truth.mean(0)
-        shuffled_variance = np.square(outputs @ truth.T).sum() / (len(rows) - 1)
+        shuffled_variance = ((outputs.T @ outputs) * (truth.T @ truth)).sum() / (
+            len(rows) - 1
+        )
         return bool((outputs * truth).sum() <= 2 * np.sqrt(shuffled_variance))
+
+
+def log_odds(logits: Array, targets: Array) -> Array:
+    """Return log(p / (1 - p)) of each row's target under a softmax."""
+    others = np.where(np.arange(logits.shape[1]) == targets[:, None], -np.inf, logits)
+    return logits[np.arange(len(targets)), targets] - logsumexp(others, axis=1)
+
+
+def log_odds_gradient(logits: Array, targets: Array) -> Array:
+    """Return the gradient of `log_odds` by the logits."""
+    chosen = np.arange(logits.shape[1]) == targets[:, None]
+    return chosen - softmax(np.where(chosen, -np.inf, logits), axis=1)
 
 
 def per_class(decision: Array) -> Array:

@@ -10,11 +10,11 @@ import narwhals as nw
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.utils import gen_batches
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from .._utils.blocks import runs
 from .._utils.rows import as_rows, is_dataset, is_frame, n_rows, take
 from .._utils.typing import Array, Estimator, Rows
 from .base import Model
@@ -160,7 +160,7 @@ class NetModel(Model):
         if custom or is_dataset(inputs):
             raw = (X for X, _ in self._load(net.get_dataset(inputs)))
         else:
-            blocks = gen_batches(n_rows(inputs), self._rows_per_batch)
+            blocks = runs(n_rows(inputs), self._rows_per_batch)
             raw = (take(inputs, rows) for rows in blocks)
         return (map_fields(self._to_tensor, batch) for batch in raw)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
@@ -68,6 +69,22 @@ def find_explainer(obj: Estimator, X: Rows) -> tuple[Estimator, Rows]:
         f"This {type(obj).__name__} holds no explainer. Wrap the model in one first, "
         "as in KSDExplainer(model).fit(X_train, y_train)."
     )
+
+
+def weight_params(estimator: Estimator, sample_weight: Any) -> dict[str, Any]:
+    """Return the arguments of `fit` that take sample weights to the last step."""
+    if sample_weight is None:
+        return {}
+    prefix = ""
+    while not get_config()["enable_metadata_routing"]:
+        if isinstance(estimator, Pipeline):
+            name, estimator = estimator.steps[-1]
+            prefix += f"{name}__"
+        elif isinstance(estimator, BaseSearchCV):
+            estimator = estimator.estimator
+        else:
+            break
+    return {f"{prefix}sample_weight": sample_weight}
 
 
 def check_trainable(estimator: Estimator) -> None:

@@ -268,11 +268,7 @@ class KSDExplainer(ExampleExplainer):
         def pairs_with_earlier_rows(block: slice) -> float:
             own = points.take(block)
             parts = [np.tril(self._kernel(own, own), -1)]
-            earlier = (
-                self._against(own, points.take(slice(block.start)))
-                if block.start
-                else ()
-            )
+            earlier = self._against(own, points.take(slice(block.start)))
             return sum(
                 float(part.sum(dtype=np.float64)) for part in chain(parts, earlier)
             )

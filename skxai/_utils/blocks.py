@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from joblib import effective_n_jobs
 from sklearn import get_config
-from sklearn.utils import gen_batches
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
@@ -21,10 +20,15 @@ def rows_that_fit(row_bytes: float) -> int:
     return max(1, int(get_config()["working_memory"] * 2**20 / max(row_bytes, 1)))
 
 
-def tiles(n_train: int, n_queries: int) -> Iterator[slice]:
+def runs(n: int, size: int) -> list[slice]:
+    """Split `n` rows into runs of at most `size`."""
+    return [slice(start, min(start + size, n)) for start in range(0, n, max(size, 1))]
+
+
+def tiles(n_train: int, n_queries: int) -> list[slice]:
     """Split the training rows into runs to score against a block of queries."""
     cells = min(_TILE_CELLS, rows_that_fit(_TILE_BYTES_PER_CELL))
-    return gen_batches(n_train, max(1, cells // n_queries))
+    return runs(n_train, max(1, cells // n_queries))
 
 
 def map_blocks(
@@ -40,7 +44,7 @@ def map_blocks(
     `progress` is the title of a progress bar, or None for no bar.
     """
     workers = effective_n_jobs(n_jobs)
-    blocks = list(gen_batches(n, min(size, -(-n // workers))))
+    blocks = runs(n, min(size, -(-n // workers)))
     if workers == 1:
         results = map(function, blocks)
     else:

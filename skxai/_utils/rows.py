@@ -23,6 +23,8 @@ def is_dataset(X: Rows) -> bool:
 
 def as_rows(X: Rows) -> Rows:
     """Return `X` in a container that `take` can index, copying only if it must."""
+    if type(X) is np.ndarray:
+        return X
     if isinstance(X, str):
         raise ValueError("X is a single string. Pass a list of texts, such as [text].")
     if sparse.issparse(X):

@@ -5,12 +5,14 @@ from sklearn.linear_model._base import LinearClassifierMixin
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.neural_network._base import ACTIVATIONS, DERIVATIVES
 from sklearn.utils import _safe_indexing as safe_indexing
+from sklearn.utils._openmp_helpers import _openmp_effective_n_threads as openmp_threads
 from sklearn.utils._param_validation import (
     HasMethods,
     Interval,
     StrOptions,
     validate_params,
 )
+from sklearn.utils.validation import _check_sample_weight as check_sample_weight
 from sklearn.utils.validation import _num_samples as num_samples
 
 __all__ = [
@@ -21,8 +23,10 @@ __all__ = [
     "Interval",
     "LinearClassifierMixin",
     "StrOptions",
+    "check_sample_weight",
     "fit_context",
     "num_samples",
+    "openmp_threads",
     "safe_indexing",
     "validate_params",
 ]

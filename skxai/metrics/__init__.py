@@ -1,5 +1,6 @@
 """Measures of how good an explanation is."""
 
+from ._datamodeling import linear_datamodeling_score
 from ._retrieval import coverage, hit_rate
 
-__all__ = ["coverage", "hit_rate"]
+__all__ = ["coverage", "hit_rate", "linear_datamodeling_score"]

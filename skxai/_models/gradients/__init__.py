@@ -2,9 +2,10 @@
 
 from ..._utils.typing import Rows
 from ..base import Model
+from ..dense import dense_network
 from ..wrappers import is_net
 from .base import Gradients, GradientSource
-from .dense import DenseGradients, dense_network
+from .dense import DenseGradients
 from .smoothed import SmoothedGradients
 
 __all__ = ["GradientSource", "Gradients", "gradient_source"]

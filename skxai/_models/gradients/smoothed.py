@@ -5,9 +5,8 @@ from scipy import sparse
 from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
 from sklearn.naive_bayes import CategoricalNB
 from sklearn.tree import BaseDecisionTree
-from sklearn.utils import gen_batches
 
-from ..._utils.blocks import rows_that_fit
+from ..._utils.blocks import rows_that_fit, runs
 from ..._utils.rows import dense, n_rows, stack
 from ..._utils.typing import Array, Estimator, Matrix, Rows
 from ..base import Model
@@ -93,7 +92,7 @@ class SmoothedGradients:
         n_calls = min(
             _ROWS_PER_CALL, rows_that_fit(64 * points.size / len(proba) + 4096)
         )
-        blocks = gen_batches(len(proba), max(1, n_calls // self._steps.shape[0]))
+        blocks = runs(len(proba), max(1, n_calls // self._steps.shape[0]))
         slopes = stack([self._slopes(points[rows], targets[rows]) for rows in blocks])
         return Gradients(points, slopes, proba, targets)
 

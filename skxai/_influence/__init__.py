@@ -1,0 +1,5 @@
+"""Example explanations from what training would do without a row."""
+
+from .explainer import InfluenceExplainer
+
+__all__ = ["InfluenceExplainer"]

@@ -1,0 +1,307 @@
+r"""Influence for linear and kernel models.
+
+Without row i, the gradient at the fitted parameters is -g_i, where g_i = x_i ⊗ r_i
+and r_i is the gradient of the row's loss by its outputs. One Newton step from there,
+with the row's curvature also gone, moves the parameters by H⁻¹(x_i ⊗ r̃_i), where
+
+    r̃_i = r_i + L_i (I - L_iᵀ M_i L_i)⁻¹ L_iᵀ M_i r_i,      M_i = x_iᵀ H⁻¹ x_i.
+
+For one output that is r_i / (1 - h_i). It is exact for a quadratic objective. The
+classic formula uses r_i. Where the loss is a mean, a share of the penalty leaves
+with the row, and its gradient is added to g_i.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property, reduce
+
+import numpy as np
+
+from .._kernels import inner
+from .._models import Model
+from .._models.convex import Objective, convex_model
+from .._models.convex.linear import LinearFeatures
+from .._utils.blocks import tiles
+from .._utils.rows import dense
+from .._utils.typing import Array, Matrix, Rows
+from .engine import Engine, other_rows
+from .hessian import InverseHessian, Leverage, apply, invert, times, transposed
+from .iterative import SolverOptions
+
+# A fresh sample of the same size gives about 2, and four fifths of the rows 0.2.
+_MAX_DISTANCE_FROM_OPTIMUM = 0.1
+
+
+class _Removals:
+    """The step that one objective's parameters take when each row is removed."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        inverse: InverseHessian,
+        leverage: Leverage,
+        *,
+        correct: bool,
+    ) -> None:
+        self.objective, self.inverse = objective, inverse
+        L, r = objective.root, objective.residuals[:, :, None]
+        gradient = objective.gradient()
+        solved = inverse.solve(np.stack([gradient, objective.pull], axis=2))
+        #: The squared Newton step to the optimum, and the sum of the rows' own.
+        self.distance = float((gradient * solved[..., 0]).sum())
+        self.noise = float((r * times(leverage.response, r)).sum())
+
+        self.shares = objective.penalty_shares if objective.pull.any() else None
+        self.penalty_step = solved[..., 1:]
+        drift = np.zeros_like(r)
+        if self.shares is not None:
+            drift = self.shares[:, None, None] * apply(
+                objective.design, self.penalty_step
+            )
+        classic_step = times(leverage.response, r) + drift
+        pushed = times(transposed(L), classic_step)
+        if r.shape[1] == 1:
+            # A row that alone determines a weight has no defined effect on it.
+            extra = (
+                L
+                * pushed
+                / np.where(leverage.remainder > 1e-10, leverage.remainder, np.inf)
+            )
+        else:
+            extra = L @ np.linalg.solve(leverage.remainder, pushed)
+        newton_step = classic_step + times(leverage.response, extra)
+        #: Each row's outputs after the Newton step that removes it.
+        self.left_out = objective.outputs + newton_step[..., 0]
+        self.own_step = (newton_step if correct else classic_step)[..., 0]
+        self.forces = (r + extra if correct else r)[..., 0]
+
+    def responses(self, features: Matrix, directions: Array) -> Array:
+        """Return H⁻¹ times the gradient of ``directions . outputs``, for each query."""
+        return self.inverse.solve(dense(features).T[:, None, :] * directions.T)
+
+    def steps(self, responses: Array, rows: slice) -> Array:
+        """Return how far removing each of `rows` moves those quantities."""
+        width, n_outputs, m = responses.shape
+        products = inner(responses.reshape(width, -1).T, self.objective.design[rows])
+        if n_outputs == 1:
+            products *= self.forces[rows, 0]
+        else:
+            products = np.einsum(
+                "kqi,ki->qi",
+                products.reshape(n_outputs, m, -1),
+                self.forces[rows].T.copy(),
+            )
+        if self.shares is not None:
+            pulls = np.tensordot(self.objective.pull, responses, 2)
+            products += np.outer(pulls, self.shares[rows])
+        return products
+
+
+class ConvexEngine(Engine):
+    """Scores in the model's own units, from one Newton step."""
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Rows,
+        targets: Array,
+        weights: Array,
+        *,
+        target: str,
+        leverage: bool,
+        options: SolverOptions,
+        seed: int,
+    ) -> None:
+        self._model, self._targets, self._on_loss = model, targets, target == "loss"
+        self._convex = convex_model(model, inputs, targets, weights)
+        self._parts: list[_Removals] = []
+        for objective in self._convex.objectives:
+            if not (
+                self._parts and _same_hessian(objective, self._parts[-1].objective)
+            ):
+                inverse = invert(objective, options, seed)
+                leverages = inverse.leverage()
+            self._parts.append(
+                _Removals(objective, inverse, leverages, correct=leverage)
+            )
+        self._loss = objective.loss
+        self._check_fit(leverages)
+        self.units = f"change in {'loss' if self._on_loss else self._convex.units}"
+        sizes = [part.objective.coef.size for part in self._parts]
+        self.query_bytes = (
+            8
+            * (sum(sizes) + 8 * max(sizes))
+            * (objective.coef.shape[1] if self._on_loss else 1)
+        )
+
+    def _check_fit(self, leverage: Leverage) -> None:
+        if leverage.remainder.max() < 1e-2 and not self._parts[0].objective.ridge.any():
+            raise ValueError(
+                f"{self._model.name} has no penalty and enough weights to fit every row "
+                "exactly, so no row's influence is defined. Use a penalised model."
+            )
+        distance = sum(part.distance for part in self._parts)
+        noise = sum(
+            part.noise + 1e-10 * np.square(part.objective.outputs).sum()
+            for part in self._parts
+        )
+        if distance > _MAX_DISTANCE_FROM_OPTIMUM * noise:
+            self.doubt = other_rows(
+                f"{self._model.name} is not at the optimum of its objective on these rows",
+                "it has not converged (lower tol, raise max_iter), ",
+            )
+
+    @cached_property
+    def _columns(self) -> list[slice]:
+        """Where each objective's outputs stand among all of them."""
+        width = self._parts[0].objective.coef.shape[1]
+        return [slice(i * width, (i + 1) * width) for i in range(len(self._parts))]
+
+    def _forward(self, X: Matrix) -> tuple[list[Matrix], Array]:
+        features = [part.objective.features(X) for part in self._parts]
+        outputs = [
+            x @ part.objective.coef
+            for x, part in zip(features, self._parts, strict=True)
+        ]
+        return features, np.hstack(outputs)
+
+    def scores(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterator[Array]]:
+        features, outputs = self._forward(self._model.numeric(inputs))
+        if targets is None:
+            targets = (
+                self._model.predict(inputs)
+                if self._convex.link == "votes"
+                else self._convex.predict(outputs)
+            )
+        if self._on_loss:
+            return targets, self._loss_tiles(
+                features, outputs, self._convex.labels(targets)
+            )
+        return targets, self._output_tiles(
+            features, *self._convex.explained(outputs, targets)
+        )
+
+    def _output_tiles(
+        self, features: list[Matrix], explained: Array, directions: Array
+    ) -> Iterator[Array]:
+        # Of a model with several objectives, a query depends on few.
+        involved = []
+        for part, x, columns in zip(self._parts, features, self._columns, strict=True):
+            if len(queries := np.flatnonzero(directions[:, columns].any(axis=1))):
+                responses = part.responses(x[queries], -directions[queries, columns])
+                involved.append((part, queries, np.ascontiguousarray(responses)))
+        for rows in tiles(len(self._targets), len(explained)):
+            if len(involved) == 1 and len(involved[0][1]) == len(explained):
+                scores = involved[0][0].steps(involved[0][2], rows)
+            else:
+                scores = np.zeros((len(explained), rows.stop - rows.start))
+                for part, queries, responses in involved:
+                    scores[queries] += part.steps(responses, rows)
+            yield self._through_link(explained[:, None], scores)
+
+    def _through_link(self, explained: Array, drop: Array) -> Array:
+        return (
+            -np.exp(explained) * np.expm1(-drop) if self._convex.link == "exp" else drop
+        )
+
+    def _loss_tiles(
+        self, features: list[Matrix], outputs: Array, labels: Array
+    ) -> Iterator[Array]:
+        """Move every output, and evaluate the loss there. Its slope would be cruder."""
+        n_outputs = self._columns[0].stop
+        responses = [
+            [
+                np.ascontiguousarray(
+                    part.responses(x, np.tile(unit, (len(outputs), 1)))
+                )
+                for unit in np.eye(n_outputs)
+            ]
+            for part, x in zip(self._parts, features, strict=True)
+        ]
+        for rows in tiles(len(self._targets), len(outputs) * n_outputs):
+            changes = [
+                self._loss_change(
+                    outputs[:, None, columns],
+                    np.stack([part.steps(response, rows) for response in own], axis=2),
+                    labels[:, None, columns],
+                )
+                for part, own, columns in zip(
+                    self._parts, responses, self._columns, strict=True
+                )
+            ]
+            yield reduce(np.add, changes)
+
+    def _loss_change(self, outputs: Array, steps: Array, labels: Array) -> Array:
+        change = self._loss.value(outputs + steps, labels) - self._loss.value(
+            outputs, labels
+        )
+        return change[..., 0] if change.shape[-1] == 1 else change.sum(axis=-1)
+
+    def self_influence(self) -> Array:
+        outputs = np.hstack([part.objective.outputs for part in self._parts])
+        steps = np.hstack([part.own_step for part in self._parts])
+        if self._on_loss:
+            return self._loss_change(outputs, steps, self._convex.labels(self._targets))
+        explained, directions = self._convex.explained(outputs, self._targets)
+        return self._through_link(explained, -(directions * steps).sum(axis=1))
+
+    def mislabel_scores(self) -> Array:
+        left_out = np.hstack([part.left_out for part in self._parts])
+        if self._convex.codes is None:
+            return self._loss.value(left_out, self._targets[:, None])[:, 0]
+        return -self._convex.explained(left_out, self._targets)[0]
+
+    def parameter_influence(self, rows: Array) -> Array:
+        changes = []
+        for part in self._parts:
+            features = part.objective.features
+            if not isinstance(features, LinearFeatures):
+                return super().parameter_influence(rows)
+            steps = part.responses(part.objective.design[rows], part.forces[rows])
+            if part.shares is not None:
+                steps = steps + part.penalty_step * part.shares[rows]
+            changes += [features.as_weights(-step) for step in steps.swapaxes(0, 1)]
+        return np.transpose(changes, (2, 0, 1))
+
+    def perturbation_influence(
+        self, inputs: Rows, targets: Array, rows: Array, training: Rows
+    ) -> Array:
+        X, training = self._model.numeric(inputs), self._model.numeric(training)
+        features, outputs = self._forward(X)
+        if self._on_loss:
+            labels = self._convex.labels(targets)
+            directions = -self._loss.gradient(outputs, labels)
+        else:
+            explained, directions = self._convex.explained(outputs, targets)
+            if self._convex.link == "exp":
+                directions = directions * np.exp(explained)[:, None]
+        result = np.zeros((len(outputs), len(rows), X.shape[1]))
+        for part, x, columns in zip(self._parts, features, self._columns, strict=True):
+            objective, direction = part.objective, directions[:, columns]
+            responses = part.responses(x, direction)
+            ridge = part.inverse.ridge[0].min()
+            for j, i in enumerate(rows):
+                # The row's gradient is x ⊗ r(x), so both factors move with x.
+                r, L = objective.residuals[i], objective.root[i]
+                reach = apply(objective.design[[i]], responses)[0]
+                vectors = np.tensordot(responses, r, (1, 0)) + objective.coef @ (
+                    L @ L.T @ reach
+                )
+                slope = objective.features.slope(training[[j]], vectors)
+                if objective.ridge[0].all():
+                    slope += (
+                        objective.features.unseen_slope(training[[j]], X)
+                        * (direction @ r)
+                        / ridge
+                    )
+                result[:, j] -= slope.T
+        return result
+
+
+def _same_hessian(a: Objective, b: Objective) -> bool:
+    return (
+        a.design is b.design
+        and np.array_equal(a.root, b.root)
+        and np.array_equal(a.ridge, b.ridge)
+    )

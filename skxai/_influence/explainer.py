@@ -1,0 +1,247 @@
+"""The influence-function explainer."""
+
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from .._models import Model
+from .._models.convex import CONVEX_MODELS
+from .._models.trees import BOOSTERS, FORESTS
+from .._utils.rows import n_rows, take
+from .._utils.sklearn_private import (
+    Interval,
+    StrOptions,
+    fit_context,
+)
+from .._utils.typing import Array, Estimator, Rows
+from .base import RetrainingExplainer
+from .convex import ConvexEngine
+from .iterative import SolverOptions
+from .trees import BoostingEngine, ForestEngine
+
+_SUPPORTED = (*CONVEX_MODELS, *FORESTS, *BOOSTERS)
+
+
+class InfluenceExplainer(RetrainingExplainer):
+    """Explain predictions by what would change without each training row.
+
+    For linear and kernel models a score is one Newton step of the refit [1]_, in the
+    model's own units. For tree models it goes through the leaves, with the splits
+    held fixed [2]_.
+
+    Parameters
+    ----------
+    estimator : classifier or regressor
+        A linear, kernel or tree model, or a Pipeline or search that ends in one. A
+        fitted one is explained as it is, and `fit` must get the rows it was trained
+        on. An unfitted one is cloned and trained by `fit`.
+    target : {"output", "loss"}, default="output"
+        ``"output"`` scores the output with the row minus the output without it. That
+        is the explained class's log-odds, its decision value where the loss is not
+        logistic, or a regressor's prediction. ``"loss"`` scores the query's loss
+        without the row minus its loss with it.
+    leverage : bool, default=True
+        Whether a row's curvature leaves with it. False gives the classic formula,
+        which underrates the most influential rows.
+    solver : {"auto", "exact", "cg", "lissa"}, default="auto"
+        How to invert the Hessian. ``"exact"`` factorises it or its dual, whichever is
+        smaller. Conjugate gradients and LiSSA need only products with it, and
+        estimate the leverages from 64 random probes. ``"auto"`` is exact up to a
+        matrix of size 10,000, then ``"cg"``.
+    damping : float or "auto", default="auto"
+        Added to the Hessian's diagonal, as a multiple of its mean. ``"auto"`` adds
+        nothing to a convex model's.
+    tol : float, default=1e-6
+        The relative residual at which an iterative solver stops.
+    max_iter : int, default=5000
+        The iterations after which it raises a `RuntimeError`.
+    top_k : int, default=5
+        The number of rows that `explain` finds for, and against, each query.
+    n_subsets : int, default=30
+        The number of models that `score` trains.
+    memory : str or joblib.Memory, optional
+        Caches those models' outputs, so that a search trains them once for each fold.
+    batch_size : int, optional
+        The number of rows handled at once. By default it follows scikit-learn's
+        `working_memory`, and a net's own batch size.
+    n_jobs : int, optional
+        The number of joblib workers.
+    random_state : int, RandomState or None, default=0
+        Seeds the probes and the subsets.
+    verbose : int, default=0
+        Whether to show progress bars.
+
+    Attributes
+    ----------
+    estimator_ : estimator
+        A copy of the model, as it was at `fit`.
+    units_ : str
+        What a score measures.
+    X_train_, y_train_ : array-like
+        The rows given to `fit`, not copied, and their labels.
+
+    References
+    ----------
+    .. [1] P. W. Koh and P. Liang, "Understanding Black-box Predictions via Influence
+       Functions", ICML 2017.
+    .. [2] J. Brophy, Z. Hammoudeh and D. Lowd, "Adapting and Evaluating
+       Influence-Estimation Methods for Gradient-Boosted Decision Trees", JMLR 2023.
+
+    Examples
+    --------
+    For ridge regression, a score is exactly what refitting would show.
+
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from skxai import InfluenceExplainer
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = Ridge().fit(X, y)
+    >>> why = InfluenceExplainer(model).fit(X, y).explain(X[:1])
+    >>> keep = np.arange(len(X)) != why.indices[0, 0]
+    >>> change = model.predict(X[:1]) - Ridge().fit(X[keep], y[keep]).predict(X[:1])
+    >>> np.allclose(why.scores[0, 0], change)
+    True
+    """
+
+    _parameter_constraints = RetrainingExplainer._parameter_constraints | {
+        "target": [StrOptions({"output", "loss"})],
+        "leverage": ["boolean"],
+        "solver": [StrOptions({"auto", "exact", "cg", "lissa"})],
+        "damping": [Interval(Real, 0, None, closed="left"), StrOptions({"auto"})],
+        "tol": [Interval(Real, 0, 1, closed="neither")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+    }
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        *,
+        target: str = "output",
+        leverage: bool = True,
+        solver: str = "auto",
+        damping: float | str = "auto",
+        tol: float = 1e-6,
+        max_iter: int = 5000,
+        top_k: int = 5,
+        n_subsets: int = 30,
+        memory: Any = None,
+        batch_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.target = target
+        self.leverage = leverage
+        self.solver = solver
+        self.damping = damping
+        self.tol = tol
+        self.max_iter = max_iter
+        self.top_k = top_k
+        self.n_subsets = n_subsets
+        self.memory = memory
+        self.batch_size = batch_size
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @fit_context(prefer_skip_nested_validation=False)
+    def fit(self, X: Rows, y: Rows = None, sample_weight: Rows = None) -> Self:
+        """Take in the training rows, and train the estimator if it is not fitted.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame, list of texts, dict or Dataset
+            The rows that the estimator was trained on, in the same order.
+        y : array-like of shape (n_rows,)
+            Their labels. A Dataset may supply its own.
+        sample_weight : array-like of shape (n_rows,), optional
+            Their weights in training.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_rows(X, y, sample_weight)
+
+    def _check_model(self, model: Model) -> None:
+        if not isinstance(model.estimator, _SUPPORTED):
+            raise ValueError(
+                f"InfluenceExplainer does not support {model.name}. It supports "
+                f"{', '.join(cls.__name__ for cls in _SUPPORTED)}. KSDExplainer takes "
+                "any classifier."
+            )
+
+    def _fit(self, inputs: Rows, targets: Array) -> None:
+        model = self._model
+        rows = model, inputs, targets, self._weights(model, inputs, targets)
+        options = SolverOptions(self.solver, self.damping, self.tol, self.max_iter)
+        if isinstance(model.estimator, FORESTS):
+            self._set_engine(ForestEngine(*rows, target=self.target))
+        elif isinstance(model.estimator, BOOSTERS):
+            self._set_engine(
+                BoostingEngine(*rows, target=self.target, leverage=self.leverage)
+            )
+        else:
+            self._set_engine(
+                ConvexEngine(
+                    *rows,
+                    target=self.target,
+                    leverage=self.leverage,
+                    options=options,
+                    seed=self._seed,
+                )
+            )
+
+    def _positions(self, rows: Any) -> Array:
+        check_is_fitted(self)
+        return np.atleast_1d(
+            np.arange(n_rows(self.X_train_))[slice(None) if rows is None else rows]
+        )
+
+    def parameter_influence(self, rows: Any = None) -> Array:
+        """Return a model's parameters with a training row, minus those without it.
+
+        Parameters
+        ----------
+        rows : int, slice or array of int, optional
+            Positions in the training data. All rows by default.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_outputs, n_features + 1)
+            For each row of the model's `coef_`, its change and then the intercept's.
+        """
+        rows = self._positions(rows)
+        return self._engine.parameter_influence(rows)
+
+    def perturbation_influence(self, X: Rows, rows: Any, y: Rows = None) -> Array:
+        """Find which features of some training rows matter to each query.
+
+        This is the derivative of the query's output (or of minus its loss) by the
+        row's features, when the model is refitted. Features are those that the final
+        estimator receives.
+
+        Parameters
+        ----------
+        X : array-like
+            The queries.
+        rows : int, slice or array of int
+            Positions in the training data, such as an explanation's `indices[0]`.
+        y : array-like of shape (n_queries,), optional
+            The class to explain for each query. By default, the predicted one.
+
+        Returns
+        -------
+        ndarray of shape (n_queries, n_rows, *feature_shape)
+        """
+        inputs, targets = self._prepare(X, y)
+        rows = self._positions(rows)
+        self._check_targets(targets)
+        if targets is None:
+            targets = self._model.predict(inputs)
+        training = self._model.prepare(take(self.X_train_, rows))
+        return self._engine.perturbation_influence(inputs, targets, rows, training)

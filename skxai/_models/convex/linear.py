@@ -1,0 +1,254 @@
+"""What each of scikit-learn's linear models minimises."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from sklearn import linear_model as lm
+from sklearn.svm import LinearSVC
+
+from ..._utils.rows import dense, stack
+from ..._utils.typing import Array, Estimator, Matrix, Rows
+from ..base import Model
+from ..dense import dense_network
+from ..losses import Excess, Hinge, Logistic, Loss, Softmax, Squared, Tweedie
+from .objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
+
+_RIDGES = (lm.Ridge, lm.RidgeCV, lm.RidgeClassifier, lm.RidgeClassifierCV)
+_NETS = (lm.Lasso, lm.LassoCV, lm.ElasticNet, lm.ElasticNetCV)
+_GLMS = (lm.PoissonRegressor, lm.GammaRegressor, lm.TweedieRegressor)
+_SGD = (lm.SGDClassifier, lm.SGDRegressor)
+LINEAR_MODELS = (
+    lm.LogisticRegression,
+    lm.LogisticRegressionCV,
+    lm.LinearRegression,
+    *_RIDGES,
+    *_NETS,
+    *_GLMS,
+    LinearSVC,
+    *_SGD,
+)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """``scale * sum(s * loss) + strength * (l1_ratio |w| + (1 - l1_ratio) w² / 2)``."""
+
+    loss: Loss
+    strength: float
+    l1_ratio: float = 0
+    scale: float = 1
+    #: What the loss is averaged over: nothing, the "weights" or the "rows".
+    mean_over: str | None = None
+    #: liblinear's intercept is a penalised weight on a feature of this value.
+    intercept_scaling: float | None = None
+
+
+def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
+    if isinstance(model, lm.LogisticRegression):
+        C, l1_ratio = (
+            np.ravel(getattr(model, f"{name}_", getattr(model, name, None)))[0]
+            for name in ("C", "l1_ratio")
+        )
+        # Where `penalty` is set, it overrides both.
+        penalty = getattr(model, "penalty", "deprecated")
+        return _Recipe(
+            Softmax() if is_softmax else Logistic(),
+            strength=0 if penalty is None else 1 / C,
+            l1_ratio={"l1": 1, "l2": 0}.get(penalty, l1_ratio or 0),
+            intercept_scaling=model.intercept_scaling
+            if model.solver == "liblinear"
+            else None,
+        )
+    if isinstance(model, LinearSVC) and model.multi_class == "ovr":
+        loss = Hinge() if model.loss == "hinge" else Excess()
+        return _Recipe(
+            loss,
+            1 / model.C,
+            model.penalty == "l1",
+            intercept_scaling=model.intercept_scaling,
+        )
+    if isinstance(model, lm.LinearRegression):
+        return _Recipe(Squared(), 0)
+    alpha = np.ravel(getattr(model, "alpha_", getattr(model, "alpha", None)))[0]
+    if isinstance(model, _RIDGES):
+        return _Recipe(Squared(), alpha, scale=0.5)
+    if isinstance(model, _NETS):
+        l1_ratio = getattr(model, "l1_ratio_", getattr(model, "l1_ratio", 1))
+        return _Recipe(Squared(), alpha, l1_ratio, 0.5, "weights")
+    if isinstance(model, _GLMS):
+        power = getattr(model, "power", 1 + isinstance(model, lm.GammaRegressor))
+        link = getattr(model, "link", "log")
+        log_link = link == "log" or (link == "auto" and power > 0)
+        return _Recipe(Tweedie(power, log_link), alpha, 0, 0.5, "weights")
+    if isinstance(model, _SGD) and model.loss != "perceptron":
+        loss, scale = {
+            "hinge": (Hinge(), 1),
+            "log_loss": (Logistic(), 1),
+            "squared_hinge": (Excess(), 1),
+            "modified_huber": (Excess(linear_from=2), 1),
+            "squared_error": (Squared(), 0.5),
+            "huber": (Excess(0, linear_from=model.epsilon), 0.5),
+            "epsilon_insensitive": (Hinge(model.epsilon), 1),
+            "squared_epsilon_insensitive": (Excess(model.epsilon), 1),
+        }[model.loss]
+        l1_ratio = {"l1": 1, "elasticnet": model.l1_ratio}.get(model.penalty, 0)
+        return _Recipe(loss, alpha if model.penalty else 0, l1_ratio, scale, "rows")
+    raise ValueError(
+        f"{model!r} has no curvature to work with: the perceptron and Crammer-Singer "
+        "losses are not supported."
+    )
+
+
+@dataclass(frozen=True)
+class LinearFeatures:
+    """The input columns that the fit can move, centred where that changes nothing."""
+
+    width: int
+    columns: Array
+    center: Array
+    has_intercept: bool
+    is_sparse: bool
+    #: Columns that no training row uses, but whose weights a changed row would move.
+    unseen: Array
+
+    def __call__(self, X: Matrix) -> Matrix:
+        if len(self.columns) < self.width:
+            X = X[:, self.columns]
+        n, width = X.shape
+        if self.is_sparse:
+            ones = np.ones((n, int(self.has_intercept)))
+            return stack([sparse.csr_array(X, dtype=np.float64), ones], axis=1)
+        features = np.empty((n, width + self.has_intercept))
+        np.subtract(dense(X), self.center, out=features[:, :width])
+        features[:, width:] = 1
+        return features
+
+    def slope(self, row: Matrix, vectors: Array) -> Array:
+        slopes = np.zeros((self.width, vectors.shape[1]))
+        slopes[self.columns] = vectors[: len(self.columns)]
+        return slopes
+
+    def unseen_slope(self, row: Matrix, queries: Matrix) -> Array:
+        return (dense(queries) * self.unseen).T
+
+    def as_weights(self, vectors: Array) -> Array:
+        """Turn vectors over the features into the input's weights, then intercepts."""
+        intercepts = (
+            vectors[-1] - self.center @ vectors[:-1]
+            if self.has_intercept
+            else 0 * vectors[0]
+        )
+        return np.vstack([self.slope(None, vectors), intercepts])
+
+
+def linear_model(
+    model: Model, inputs: Rows, targets: Array, weights: Array
+) -> ConvexModel:
+    """Describe what a linear model minimised on these rows."""
+    estimator, X = model.estimator, model.numeric(inputs)
+    coef = np.atleast_2d(dense(estimator.coef_)).T.astype(np.float64)
+    intercept = np.broadcast_to(np.ravel(estimator.intercept_), coef.shape[1])
+    network = (
+        dense_network(model, inputs)
+        if coef.shape[1] > 1 and hasattr(estimator, "predict_proba")
+        else None
+    )
+    is_softmax = network is not None and not network.one_vs_rest
+    recipe = _recipe(estimator, is_softmax)
+    n_counted = {"weights": weights.sum(), "rows": len(weights), None: 1}[
+        recipe.mean_over
+    ]
+    shares = {
+        "weights": weights / n_counted,
+        "rows": (weights > 0) / n_counted,
+        None: None,
+    }[recipe.mean_over]
+
+    codes, labels, row_weights = None, targets[:, None], weights[:, None]
+    if model.is_classifier:
+        n_classes = len(model.classes)
+        codes = np.eye(n_classes) if is_softmax else one_vs_rest_codes(n_classes)
+        labels = codes[targets]
+        counts_weights = isinstance(estimator, lm.LogisticRegression | LinearSVC)
+        by_class = class_weights(
+            estimator.class_weight,
+            model.classes,
+            targets,
+            weights if counts_weights else None,
+        )[targets, None]
+        if n_classes > 2 and isinstance(estimator, LinearSVC | lm.SGDClassifier):
+            by_class = np.where(labels > 0, by_class, 1)  # "the rest" is unweighted
+        row_weights = row_weights * by_class
+    row_weights = recipe.scale * np.broadcast_to(row_weights, labels.shape)
+
+    l1, l2 = (
+        recipe.strength * n_counted * r for r in (recipe.l1_ratio, 1 - recipe.l1_ratio)
+    )
+    pins_zeros = l1 > 0 or getattr(estimator, "positive", False)
+    free_intercept = estimator.fit_intercept and recipe.intercept_scaling is None
+    is_sparse = sparse.issparse(X)
+    used = (
+        np.bincount(X.indices, X.data != 0, X.shape[1]) > 0
+        if is_sparse
+        else X.any(axis=0)
+    )
+    center = (
+        X.mean(axis=0, dtype=np.float64)
+        if free_intercept and not is_sparse
+        else np.zeros(X.shape[1])
+    )
+
+    objectives: list[Objective] = []
+    for outputs in np.split(
+        np.arange(coef.shape[1]), 1 if is_softmax else coef.shape[1]
+    ):
+        nonzero = coef[:, outputs].any(axis=1)
+        columns = np.flatnonzero(nonzero | (used & (not pins_zeros)))
+        if pins_zeros or not objectives:
+            unseen = ~(used | nonzero) & (not pins_zeros)
+            features = LinearFeatures(
+                X.shape[1],
+                columns,
+                center[columns],
+                estimator.fit_intercept,
+                is_sparse,
+                unseen,
+            )
+            design = features(X)
+        else:
+            columns = features.columns
+        theta = coef[columns][:, outputs]
+        # How far each weight moves for a unit of the quantity that is penalised.
+        unit = np.ones((len(theta), 1))
+        if estimator.fit_intercept:
+            theta = np.vstack([theta, intercept[outputs] + features.center @ theta])
+            unit = np.vstack([unit, recipe.intercept_scaling or np.inf])
+        pinned = pins_zeros & (theta == 0) & np.isfinite(unit)
+        objectives.append(
+            Objective(
+                features=features,
+                design=design,
+                loss=recipe.loss,
+                labels=labels[:, outputs],
+                weights=row_weights[:, outputs[0]],
+                coef=theta,
+                ridge=np.where(pinned, np.inf, l2 / unit**2),
+                pull=l2 * theta / unit**2 + l1 * np.sign(theta) / unit,
+                free_intercept=free_intercept,
+                penalty_shares=shares,
+            )
+        )
+
+    if codes is None:
+        is_log = isinstance(recipe.loss, Tweedie) and recipe.loss.log_link
+        return ConvexModel(
+            objectives, "exp" if is_log else "identity", None, "prediction"
+        )
+    if not isinstance(recipe.loss, Softmax | Logistic):
+        return ConvexModel(objectives, "identity", codes, "decision value")
+    if len(codes) == 2:
+        return ConvexModel(objectives, "identity", codes, "log-odds")
+    return ConvexModel(
+        objectives, "softmax" if is_softmax else "sigmoids", codes, "log-odds"
+    )

@@ -1,0 +1,143 @@
+"""A convex model as one or more penalised losses over linear outputs."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from scipy.sparse.linalg import lsqr
+from scipy.special import expit, log_expit
+
+from ..._utils.typing import Array, Matrix
+from ..base import log_odds, log_odds_gradient, per_class
+from ..losses import Hinge, Loss
+
+# Solvers for the hinge stop when the rows on the margin are within about 1e-3 of it.
+_ON_MARGIN = 3e-3
+
+
+class Features(Protocol):
+    """The map from a model's inputs to the features that its outputs are linear in."""
+
+    def __call__(self, X: Matrix) -> Matrix:
+        """Return float64 features, ending in a column of ones for any intercept."""
+
+    def slope(self, row: Matrix, vectors: Array) -> Array:
+        """Return the gradients by `row` of ``features(row) @ vectors``, as columns."""
+
+    def unseen_slope(self, row: Matrix, queries: Matrix) -> Array:
+        """Do the same for the part of the kernel with `queries` that features omit."""
+
+
+@dataclass(kw_only=True)
+class Objective:
+    """``sum(weights * loss(design @ coef, labels)) + penalty(coef)``, at its fit."""
+
+    features: Features
+    #: (rows, features) features of the training rows.
+    design: Matrix
+    loss: Loss
+    #: (rows, outputs)
+    labels: Array
+    weights: Array
+    #: (features, outputs)
+    coef: Array
+    #: The penalty's second derivatives, like `coef`. Infinite where L1 holds a zero.
+    ridge: Array
+    #: The penalty's gradient, like `coef`.
+    pull: Array
+    #: Whether the last feature is an intercept with no penalty.
+    free_intercept: bool
+    #: Where the loss is a mean, the share of the penalty that leaves with each row.
+    penalty_shares: Array | None = None
+
+    def __post_init__(self) -> None:
+        self.outputs = self.design @ self.coef
+        #: The weighted loss's gradient by each row's outputs, and its Hessian's root.
+        self.residuals = self.weights[:, None] * self.loss.gradient(
+            self.outputs, self.labels
+        )
+        self.root = np.sqrt(self.weights)[:, None, None] * self.loss.root(
+            self.outputs, self.labels
+        )
+        if isinstance(self.loss, Hinge):
+            self._balance_margin(self.loss)
+
+    def gradient(self) -> Array:
+        """Return the objective's gradient, which is zero if the fit converged."""
+        return (self.design.T @ self.residuals + self.pull) * np.isfinite(self.ridge)
+
+    def _balance_margin(self, loss: Hinge) -> None:
+        """On the kink any slope is valid. Find those that make the gradient zero."""
+        excess, side = (a[:, 0] for a in loss.excess(self.outputs, self.labels))
+        rows = np.flatnonzero((np.abs(excess) < _ON_MARGIN) & (self.weights > 0))
+        if len(rows):
+            self.residuals[rows] = 0
+            slopes = lsqr(
+                self.design[rows].T,
+                -self.gradient()[:, 0],
+                atol=1e-10,
+                btol=1e-10,
+                iter_lim=2000,
+            )[0]
+            self.residuals[rows, 0] = side[rows] * np.clip(
+                side[rows] * slopes, 0, self.weights[rows]
+            )
+
+
+@dataclass(frozen=True)
+class ConvexModel:
+    """Independent objectives, whose outputs stand side by side."""
+
+    objectives: list[Objective]
+    #: How the outputs become the quantity that is explained.
+    link: Literal["identity", "exp", "softmax", "sigmoids", "votes"]
+    #: (classes, outputs) each class's label in each output. None for a regressor.
+    codes: Array | None
+    units: str
+
+    def labels(self, targets: Array) -> Array:
+        """Return the label that `targets` gives each output."""
+        return targets[:, None] if self.codes is None else self.codes[targets]
+
+    def predict(self, outputs: Array) -> Array:
+        """Return the predicted targets, unless they are decided by votes."""
+        if self.codes is None:
+            return np.exp(outputs[:, 0]) if self.link == "exp" else outputs[:, 0]
+        return per_class(outputs).argmax(axis=1)
+
+    def explained(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
+        """Return the explained quantity, before any exp, and its gradient."""
+        if self.codes is None:
+            return outputs[:, 0], np.ones_like(outputs)
+        if self.link == "softmax":
+            return log_odds(outputs, targets), log_odds_gradient(outputs, targets)
+        if self.link == "sigmoids":
+            logits = log_expit(outputs)
+            gradient = log_odds_gradient(logits, targets) * expit(-outputs)
+            return log_odds(logits, targets), gradient
+        signs = self.codes[targets]
+        if self.link == "identity":
+            signs = signs if signs.shape[1] == 1 else np.maximum(signs, 0)
+            return (signs * outputs).sum(axis=1), signs
+        # SVC counts votes, and adds the squashed sum of margins to break ties.
+        total = (signs * outputs).sum(axis=1)
+        squash = 1 / (1 + np.abs(total))
+        votes = (signs * outputs > 0).sum(axis=1)
+        return votes + total * squash / 3, signs * (squash**2 / 3)[:, None]
+
+
+def one_vs_rest_codes(n_classes: int) -> Array:
+    """Return the labels of one output per class, or of one output for two classes."""
+    return (2 * np.eye(n_classes) - 1)[:, 1 if n_classes == 2 else 0 :]
+
+
+def class_weights(
+    class_weight: object, classes: Array, targets: Array, weights: Array | None
+) -> Array:
+    """Return each class's weight. "balanced" counts rows by `weights`, if given."""
+    if isinstance(class_weight, dict):
+        return np.array([class_weight.get(label, 1.0) for label in classes.tolist()])
+    if class_weight is None:
+        return np.ones(len(classes))
+    counts = np.bincount(targets, weights, minlength=len(classes))
+    return counts.sum() / (len(classes) * np.where(counts > 0, counts, np.inf))
