@@ -1,12 +1,14 @@
 """What the benchmarks share: the command line, the data sets, timing and tables."""
 
 import argparse
+import re
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from joblib import Memory
+from joblib.externals import loky
 
 memory = Memory(Path(__file__).parent / ".cache", verbose=0)
 
@@ -76,3 +78,21 @@ def flip_labels(y, share=0.1):
     rng = np.random.default_rng(0)
     flipped, n_classes = rng.random(len(y)) < share, y.max() + 1
     return flipped, (y + flipped * rng.integers(1, n_classes, len(y))) % n_classes
+
+
+def peak_mb(function):
+    """Return how far a new process's resident memory rises in `function`, on Linux."""
+
+    def resident(field):
+        return int(
+            re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+        )
+
+    def measure():
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = resident("VmRSS")
+        function()
+        return (resident("VmHWM") - before) / 1024
+
+    with loky.ProcessPoolExecutor(1) as pool:
+        return pool.submit(measure).result()

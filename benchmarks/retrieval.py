@@ -34,6 +34,19 @@ class NeighbourControl(BaseEstimator):
         self.X_train_, self.y_train_, self.points_ = X, y, self.embed(self.net, X)
         return self
 
+    def transform(self, X):
+        """Return each row's nearness, negated where it has another class."""
+        distances = euclidean_distances(
+            self.embed(self.net, X), self.points_, squared=True
+        )
+        nearness = np.exp(-4 * distances / np.median(distances))
+        return nearness * np.where(self.y_train_ == self.net.predict(X)[:, None], 1, -1)
+
+    def mislabel_scores(self):
+        """Return the share of each row's ten neighbours that have another label."""
+        nearest = np.argsort(euclidean_distances(self.points_))[:, 1:11]
+        return (self.y_train_[nearest] != self.y_train_[:, None]).mean(axis=1)
+
     def explain(self, X):
         distances = euclidean_distances(self.embed(self.net, X), self.points_)
         indices = np.argsort(distances)[:, : self.top_k]

@@ -13,11 +13,13 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
-from skxai import KSDExplainer
+from skxai import InfluenceExplainer, KSDExplainer
 
 X, y = load_digits(return_X_y=True)
 X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
-model = make_pipeline(MinMaxScaler(), LogisticRegression()).fit(X_train, y_train)
+model = make_pipeline(MinMaxScaler(), LogisticRegression(solver="newton-cg")).fit(
+    X_train, y_train
+)
 
 # Two predictions that the model gets right, and one that it gets wrong.
 is_right = model.predict(X_test) == y_test
@@ -25,11 +27,15 @@ chosen = [*is_right.nonzero()[0][:2], is_right.argmin()]
 print(f"True digits: {y_test[chosen]}, predicted: {model.predict(X_test[chosen])}\n")
 
 # %%
-# Which training rows does the model treat like these?
+# Which training rows does the model treat like these? And without which would it
+# decide otherwise?
 
-similar = KSDExplainer(model).fit(X_train, y_train).explain(X_test[chosen])
-print(similar.to_frame().iloc[:, :7].to_string(index=False))
-similar.plot(image_shape=(8, 8))
+_, axes = plt.subplots(1, 2, figsize=(14, 5), width_ratios=[4, 7], layout="constrained")
+for Explainer, ax in zip([KSDExplainer, InfluenceExplainer], axes, strict=True):
+    why = Explainer(model, top_k=3).fit(X_train, y_train).explain(X_test[chosen])
+    print(f"{Explainer.__name__}, scored by {why.units}")
+    print(why.to_frame().iloc[:, :7].to_string(index=False), end="\n\n")
+    why.plot(image_shape=(8, 8), ax=ax)
 
-plt.savefig("quickstart.png", dpi=120)
-print("\nSaved quickstart.png")
+plt.savefig("quickstart.png", dpi=100)
+print("Saved quickstart.png")

@@ -2,7 +2,7 @@
 
 from . import metrics
 from ._base import explain
-from ._influence import InfluenceExplainer
+from ._influence import InfluenceExplainer, RepresenterExplainer, TracInExplainer
 from ._results import ExampleExplanation
 from ._stein import KSDExplainer
 
@@ -10,6 +10,8 @@ __all__ = [
     "ExampleExplanation",
     "InfluenceExplainer",
     "KSDExplainer",
+    "RepresenterExplainer",
+    "TracInExplainer",
     "explain",
     "metrics",
 ]

@@ -42,6 +42,8 @@ from ._utils.typing import Array, Estimator, Rows
 
 T = TypeVar("T")
 
+_MODEL_PARAMETERS = ("estimator", "copies")
+
 
 def explain(obj: Estimator, X: Rows, y: Rows = None) -> Any:
     """Explain `X` with the explainer inside a fitted search or Pipeline.
@@ -97,8 +99,8 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
     def __sklearn_clone__(self) -> Self:
         # A plain clone would be unfitted, so a search would explain another model.
         params = {
-            name: FrozenEstimator(thaw(value))
-            if name == "estimator" and is_fitted(value)
+            name: _frozen(value)
+            if name in _MODEL_PARAMETERS
             else clone(value, safe=False)
             for name, value in self.get_params(deep=False).items()
         }
@@ -109,7 +111,7 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        models = state.keys() & {"estimator", "estimator_"}
+        models = state.keys() & {*_MODEL_PARAMETERS, "estimator_"}
         return state | {name: portable(state[name]) for name in models}
 
     def __copy__(self) -> Self:
@@ -367,6 +369,15 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "opposing_scores": -lowest.scores,
             }
         return fields
+
+
+def _frozen(model: Any) -> Any:
+    """Clone a model, or a list of them, unless it is fitted."""
+    if isinstance(model, list | tuple):
+        return [_frozen(each) for each in model]
+    return (
+        FrozenEstimator(thaw(model)) if is_fitted(model) else clone(model, safe=False)
+    )
 
 
 def _join(blocks: Iterable[Array], length: int, *, axis: int) -> Array:

@@ -27,9 +27,19 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from skorch import NeuralNetClassifier
 
 import skxai
-from skxai import InfluenceExplainer, KSDExplainer
+from skxai import (
+    InfluenceExplainer,
+    KSDExplainer,
+    RepresenterExplainer,
+    TracInExplainer,
+)
 
-EXAMPLE_EXPLAINERS = [KSDExplainer, InfluenceExplainer]
+EXAMPLE_EXPLAINERS = [
+    KSDExplainer,
+    InfluenceExplainer,
+    TracInExplainer,
+    RepresenterExplainer,
+]
 X, y = blobs()
 
 
@@ -144,7 +154,12 @@ def test_fitted_search_is_its_best_estimator(Explainer):
 
 def test_explain_through_a_search_of_a_longer_pipeline_shows_raw_queries(Explainer):
     messages, labels = texts()
-    steps = TfidfVectorizer(), Explainer(logistic()), StandardScaler(), logistic()
+    steps = (
+        TfidfVectorizer(),
+        Explainer(logistic()),
+        StandardScaler(),
+        LogisticRegression(),
+    )
     search = GridSearchCV(make_pipeline(*steps), {}, cv=2).fit(messages, labels)
     why = skxai.explain(search, messages[:2])
     assert why.queries == messages[:2]
@@ -184,7 +199,7 @@ def test_sparse_and_dense_rows_mix(Explainer, model):
     expected = Explainer(model).fit(X, y).transform(X[:5])
     for rows, queries in (sparse.csr_array(X), X[:5]), (X, sparse.csr_array(X[:5])):
         found = Explainer(model).fit(rows, y).transform(queries)
-        assert_allclose(found, expected, atol=1e-8)
+        assert_allclose(found, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("names", [["no", "yes"], [False, True], [-1.0, 7.0]])

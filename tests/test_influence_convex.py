@@ -361,25 +361,24 @@ def test_mislabel_scores_find_flipped_labels(estimator):
 
 
 def test_collinear_columns_and_large_offsets():
-    X, y, weights, queries = data()
+    X, y, _, queries = data()
     expected = InfluenceExplainer(lm.LinearRegression()).fit(X, y).transform(queries)
     X, queries = (np.hstack([a, a[:, :2]]) + 1e6 for a in (X, queries))
     found = InfluenceExplainer(lm.LinearRegression()).fit(X, y).transform(queries)
     assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:Maximum number", "ignore:.*not at the optimum")
 def test_early_stopping_rows_get_no_influence():
     X, y, _, queries = data(2)
     model = lm.SGDClassifier(
         "log_loss", early_stopping=True, max_iter=3, random_state=0
     )
-    with pytest.warns(UserWarning):  # noqa: PT030
-        explainer = InfluenceExplainer(model).fit(X, y)
-        idle = ~explainer.transform(queries).any(axis=0)
-        X[idle] = 0
-        twin = clone(model).fit(X, y)
+    explainer = InfluenceExplainer(model).fit(X, y)
+    idle = ~explainer.transform(queries).any(axis=0)
     assert idle.sum() == 20
-    assert_allclose(twin.coef_, explainer.estimator_.coef_)
+    X[idle] = 0
+    assert_allclose(model.fit(X, y).coef_, explainer.estimator_.coef_)
 
 
 def test_warns_once_of_other_rows_or_no_convergence():

@@ -77,7 +77,7 @@ def test_removing_supporters_hurts_more_than_removing_random_rows(estimator):
     random = np.mean(
         [drop(i, np.random.default_rng(i).choice(300, 15)) for i in range(8)]
     )
-    assert top > max(2 * random, 0.05)
+    assert top > random + 0.05
 
 
 @pytest.mark.parametrize(

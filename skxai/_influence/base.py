@@ -10,11 +10,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
 from .._models import Model
-from .._models.holdout import trained_rows
+from .._models.layers import LayerChoice, is_network, network
 from .._utils.sklearn_private import HasMethods, Interval
 from .._utils.typing import Array, Rows
 from ..metrics import linear_datamodeling_score
 from .engine import Engine
+from .gradients import TrainingGradients
 
 
 class RetrainingExplainer(ExampleExplainer):
@@ -33,14 +34,14 @@ class RetrainingExplainer(ExampleExplainer):
         self._doubts.append(engine.doubt)
         self._rows_are_verified = engine.verifies_rows and not engine.doubt
 
-    def _weights(self, model: Model, inputs: Rows, targets: Array) -> Array:
+    def _weights(self, model: Model, targets: Array) -> Array:
         """Return each row's weight in training, which is 0 if it was held out."""
         weights = (
             np.ones(len(targets))
             if self._sample_weight is None
             else self._sample_weight
         )
-        mask = trained_rows(model, targets)
+        mask = model.trained_rows(targets)
         if mask is not None:
             return weights * mask
         self._doubts.append(
@@ -53,6 +54,26 @@ class RetrainingExplainer(ExampleExplainer):
     @property
     def _query_bytes(self) -> float:
         return self._engine.query_bytes
+
+    def _gradients(
+        self,
+        model: Model,
+        inputs: Rows,
+        targets: Array,
+        weights: Array,
+        layers: LayerChoice,
+    ) -> TrainingGradients:
+        net = network(model, inputs, layers)
+        self.layers_ = net.names
+        return TrainingGradients(net, inputs, targets, weights)
+
+    def _check_model(self, model: Model) -> None:
+        if not is_network(model):
+            raise ValueError(
+                f"{type(self).__name__} does not support {model.name}. It supports "
+                "skorch nets, MLPClassifier, MLPRegressor, LogisticRegression, "
+                "LinearRegression and Ridge."
+            )
 
     def _check_targets(self, targets: Array | None) -> None:
         on_loss = getattr(self, "target", None) == "loss"
@@ -80,6 +101,8 @@ class RetrainingExplainer(ExampleExplainer):
 
     def mislabel_scores(self) -> Array:
         """Rank the training rows by how badly they would be fitted if left out.
+
+        For a network, influence and TracIn give the row's influence on its own loss.
 
         Returns
         -------

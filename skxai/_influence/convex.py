@@ -136,8 +136,9 @@ class ConvexEngine(Engine):
     def _check_fit(self, leverage: Leverage) -> None:
         if leverage.remainder.max() < 1e-2 and not self._parts[0].objective.ridge.any():
             raise ValueError(
-                f"{self._model.name} has no penalty and enough weights to fit every row "
-                "exactly, so no row's influence is defined. Use a penalised model."
+                f"{self._model.name} has no penalty and enough weights to fit every "
+                "row exactly, so no row's influence is defined. Use a penalised "
+                "model."
             )
         distance = sum(part.distance for part in self._parts)
         noise = sum(
@@ -146,7 +147,8 @@ class ConvexEngine(Engine):
         )
         if distance > _MAX_DISTANCE_FROM_OPTIMUM * noise:
             self.doubt = other_rows(
-                f"{self._model.name} is not at the optimum of its objective on these rows",
+                f"{self._model.name} is not at the optimum of its objective on these "
+                "rows",
                 "it has not converged (lower tol, raise max_iter), ",
             )
 

@@ -40,7 +40,7 @@ class Engine(ABC):
     def perturbation_influence(
         self, inputs: Rows, targets: Array, rows: Array, training: Rows
     ) -> Array:
-        """Return the queries' gradients by the `training` inputs, at positions `rows`."""
+        """Return the queries' gradients by `training`, the inputs at `rows`."""
         raise ValueError("perturbation_influence needs gradients, which trees lack.")
 
 

@@ -1,14 +1,17 @@
 """The influence-function explainer."""
 
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._models import Model
+from .._models import Model, adapt
 from .._models.convex import CONVEX_MODELS
+from .._models.layers.dense import MLPS
 from .._models.trees import BOOSTERS, FORESTS
+from .._models.wrappers import is_net, snapshot
 from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import (
     Interval,
@@ -18,10 +21,13 @@ from .._utils.sklearn_private import (
 from .._utils.typing import Array, Estimator, Rows
 from .base import RetrainingExplainer
 from .convex import ConvexEngine
+from .curvature import GaussNewton, Kronecker
 from .iterative import SolverOptions
+from .networks import NetworkEngine, Term
 from .trees import BoostingEngine, ForestEngine
 
-_SUPPORTED = (*CONVEX_MODELS, *FORESTS, *BOOSTERS)
+_SUPPORTED = (*CONVEX_MODELS, *FORESTS, *BOOSTERS, *MLPS)
+_AUTO_EXACT_PARAMETERS = 2000
 
 
 class InfluenceExplainer(RetrainingExplainer):
@@ -109,7 +115,9 @@ class InfluenceExplainer(RetrainingExplainer):
     _parameter_constraints = RetrainingExplainer._parameter_constraints | {
         "target": [StrOptions({"output", "loss"})],
         "leverage": ["boolean"],
-        "solver": [StrOptions({"auto", "exact", "cg", "lissa"})],
+        "solver": [StrOptions({"auto", "exact", "cg", "lissa", "kfac"})],
+        "layers": [str, list, tuple, None],
+        "copies": [list, tuple, None],
         "damping": [Interval(Real, 0, None, closed="left"), StrOptions({"auto"})],
         "tol": [Interval(Real, 0, 1, closed="neither")],
         "max_iter": [Interval(Integral, 1, None, closed="left")],
@@ -123,6 +131,8 @@ class InfluenceExplainer(RetrainingExplainer):
         leverage: bool = True,
         solver: str = "auto",
         damping: float | str = "auto",
+        layers: str | Sequence[str] | None = None,
+        copies: Sequence[Estimator] | None = None,
         tol: float = 1e-6,
         max_iter: int = 5000,
         top_k: int = 5,
@@ -138,6 +148,8 @@ class InfluenceExplainer(RetrainingExplainer):
         self.leverage = leverage
         self.solver = solver
         self.damping = damping
+        self.layers = layers
+        self.copies = copies
         self.tol = tol
         self.max_iter = max_iter
         self.top_k = top_k
@@ -168,17 +180,25 @@ class InfluenceExplainer(RetrainingExplainer):
         return self._fit_rows(X, y, sample_weight)
 
     def _check_model(self, model: Model) -> None:
-        if not isinstance(model.estimator, _SUPPORTED):
+        if not (is_net(model.estimator) or isinstance(model.estimator, _SUPPORTED)):
             raise ValueError(
                 f"InfluenceExplainer does not support {model.name}. It supports "
-                f"{', '.join(cls.__name__ for cls in _SUPPORTED)}. KSDExplainer takes "
-                "any classifier."
+                f"skorch nets, {', '.join(cls.__name__ for cls in _SUPPORTED)}. "
+                "KSDExplainer takes any classifier."
             )
 
     def _fit(self, inputs: Rows, targets: Array) -> None:
         model = self._model
-        rows = model, inputs, targets, self._weights(model, inputs, targets)
         options = SolverOptions(self.solver, self.damping, self.tol, self.max_iter)
+        if is_net(model.estimator) or isinstance(model.estimator, MLPS):
+            self._set_engine(self._network_engine(inputs, targets, options))
+            return
+        if self.solver == "kfac" or self.layers is not None or self.copies is not None:
+            raise ValueError(
+                'solver="kfac", layers and copies are for neural networks, not for '
+                f"{model.name}."
+            )
+        rows = model, inputs, targets, self._weights(model, targets)
         if isinstance(model.estimator, FORESTS):
             self._set_engine(ForestEngine(*rows, target=self.target))
         elif isinstance(model.estimator, BOOSTERS):
@@ -195,6 +215,42 @@ class InfluenceExplainer(RetrainingExplainer):
                     seed=self._seed,
                 )
             )
+
+    def _network_engine(
+        self, inputs: Rows, targets: Array, options: SolverOptions
+    ) -> NetworkEngine:
+        size = getattr(self._model, "rows_per_batch", None)
+        copies = [
+            adapt(snapshot(copy), self.X_train_, size) for copy in self.copies or ()
+        ]
+        terms = []
+        for model, rows in [(self._model, inputs), *copies]:
+            training = self._gradients(
+                model, rows, targets, self._weights(model, targets), self.layers
+            )
+            n_parameters = sum(a * d for a, d in training.network.shapes)
+            is_factored = self.solver == "kfac" or (
+                self.solver == "auto" and n_parameters > _AUTO_EXACT_PARAMETERS
+            )
+            curvature = (
+                Kronecker(training, self.damping)
+                if is_factored
+                else GaussNewton(training, options)
+            )
+            terms.append(Term(training, curvature, 1 / (1 + len(copies))))
+        quantity = (
+            "loss"
+            if self.target == "loss"
+            else "log-odds"
+            if self._model.is_classifier
+            else "prediction"
+        )
+        units = (
+            f"influence on the {quantity}, for ranking only"
+            if is_factored
+            else f"change in {quantity}"
+        )
+        return NetworkEngine(self._model, terms, target=self.target, units=units)
 
     def _positions(self, rows: Any) -> Array:
         check_is_fitted(self)

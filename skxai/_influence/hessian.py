@@ -76,6 +76,15 @@ def apply(X: Matrix, V: Array) -> Array:
     )
 
 
+def check_exact_size(size: int, remedy: str) -> None:
+    """Refuse to form a matrix that is too large to factorise."""
+    if size > MAX_EXACT_SIZE:
+        raise ValueError(
+            f"An exact Hessian would be {size} x {size} ({8 * size**2 / 1e9:.0f} GB), "
+            f"and the limit is {MAX_EXACT_SIZE}. Use {remedy}."
+        )
+
+
 def inverse_factor(matrix: Array) -> Array:
     """Return the lower triangular T with TᵀT = matrix⁻¹.
 
@@ -132,7 +141,7 @@ class Primal(InverseHessian):
         super().__init__(design, root, ridge)
         width, n_outputs = ridge.shape
         curvature = times(root, transposed(root))
-        hessian = np.zeros((n_outputs, width, n_outputs, width))
+        hessian: Array = np.zeros((n_outputs, width, n_outputs, width))
         for a, b in zip(*np.triu_indices(n_outputs), strict=True):
             hessian[a, :, b] = _weighted_gram(design, curvature[:, a, b])
             hessian[a, range(width), b, range(width)] += gauge
@@ -343,11 +352,8 @@ def invert(objective: Objective, options: SolverOptions, seed: int) -> InverseHe
     weights += damping * mean
     has_dual = root.any() and (np.isfinite(weights) & (weights > 0)).all()
     size = min(ridge.size, n_dual) if has_dual else ridge.size
-    if options.solver == "exact" and size > MAX_EXACT_SIZE:
-        raise ValueError(
-            f"An exact Hessian would be {size} x {size} ({8 * size**2 / 1e9:.0f} GB), and the "
-            f'limit is {MAX_EXACT_SIZE}. Use solver="cg".'
-        )
+    if options.solver == "exact":
+        check_exact_size(size, 'solver="cg"')
     is_exact = options.solver == "exact" or (
         options.solver == "auto" and size <= AUTO_EXACT_SIZE
     )

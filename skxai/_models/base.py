@@ -1,5 +1,6 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import joblib
@@ -11,6 +12,7 @@ from sklearn.utils.validation import validate_data
 
 from .._utils.rows import as_rows, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
+from .holdout import trained_rows
 from .wrappers import portable
 
 _CHANCE_ROWS = 256
@@ -95,6 +97,10 @@ class Model:
         """Return the predicted targets."""
         return self.encode(self.estimator.predict(inputs))
 
+    def choose(self, outputs: Array) -> Array:
+        """Return the predicted targets, given log-probabilities or predictions."""
+        return outputs.argmax(axis=1) if self.is_classifier else outputs[:, 0]
+
     def proba(self, inputs: Rows) -> Array:
         """Return class probabilities, or else the softmax of the decision values."""
         if hasattr(self.estimator, "predict_proba"):
@@ -148,6 +154,21 @@ class Model:
             twin.estimator.set_params(random_state=seed)
         twin.estimator.fit(inputs, self.decode(targets), **params)
         return twin
+
+    def at_checkpoints(
+        self, checkpoints: Sequence[Any] | None
+    ) -> list[tuple[Self, float]]:
+        """Return the model at each checkpoint, with the learning rate there."""
+        if checkpoints is not None:
+            raise ValueError(f"checkpoints are for skorch nets, not for {self.name}.")
+        return [(self, 1.0)]
+
+    def trained_rows(self, targets: Array) -> Array | None:
+        """Return a mask without the rows held out for validation, or None if unknown.
+
+        The split goes by position, so it is right only for the training set, in order.
+        """
+        return trained_rows(self.estimator, targets)
 
     def _with(self, estimator: Estimator) -> Self:
         twin: Any = object.__new__(type(self))

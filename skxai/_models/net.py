@@ -1,11 +1,13 @@
 """The adapter for skorch nets. Importing it loads torch."""
 
 import inspect
+import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Self
 
+import joblib
 import narwhals as nw
 import numpy as np
 import torch
@@ -17,7 +19,8 @@ from torch.utils.hooks import RemovableHandle
 from .._utils.blocks import runs
 from .._utils.rows import as_rows, is_dataset, is_frame, n_rows, take
 from .._utils.typing import Array, Estimator, Rows
-from .base import Model
+from . import net_training
+from .base import Model, log_odds
 
 #: A tensor, or a dict or list of them: what a module's `forward` takes.
 Batch = Any
@@ -65,7 +68,7 @@ class NetModel(Model):
         super().__init__(steps, estimator)
         self.batch_size = batch_size
         self._floats: set[str] = set()
-        self._n_outputs = 0
+        self._output_shape: tuple[int, ...] = ()
         self._channels_last = False
 
     @property
@@ -90,7 +93,11 @@ class NetModel(Model):
     def classes(self) -> Array:
         """The net's `classes`, or else the positions of its outputs."""
         names = getattr(self.estimator, "classes", None)
-        return np.arange(max(self._n_outputs, 2)) if names is None else np.array(names)
+        return (
+            np.arange(max((2, *self._output_shape)))
+            if names is None
+            else np.array(names)
+        )
 
     def prepare(self, X: Rows, *, reset: bool = False) -> Rows:
         """Run the preprocessing. With `reset`, learn the net's inputs and outputs."""
@@ -102,7 +109,7 @@ class NetModel(Model):
             batch = next(self.batches(take(inputs, slice(2))))
             map_fields(self._note_float, batch)
             with torch.no_grad():
-                self._n_outputs = self.forward(batch)[0].numel()
+                self._output_shape = tuple(self.forward(batch).shape[1:])
                 # Convolutions and pooling run about twice as fast in this layout,
                 # but a module that calls `view` on a feature map cannot take it.
                 with suppress(ValueError):
@@ -137,30 +144,31 @@ class NetModel(Model):
         return found
 
     @property
-    def _rows_per_batch(self) -> int:
+    def rows_per_batch(self) -> int:
+        """The explainer's batch size, or else the net's."""
         net = self.estimator
         own = net.get_params_for("iterator_valid").get("batch_size", net.batch_size)
         return self.batch_size or (own if own > 0 else 1024)
 
-    def _load(self, dataset: Rows) -> Iterator[Any]:
+    def _load(self, dataset: Rows, size: int | None = None) -> Iterator[Any]:
         options = self.estimator.get_params_for("iterator_valid") | {
-            "batch_size": self._rows_per_batch,
+            "batch_size": size or self.rows_per_batch,
             "shuffle": False,
             "drop_last": False,
             "generator": torch.Generator(),  # or the loader advances the global one
         }
         return iter(self.estimator.iterator_valid(dataset, **options))
 
-    def batches(self, inputs: Rows) -> Iterator[Batch]:
+    def batches(self, inputs: Rows, size: int | None = None) -> Iterator[Batch]:
         """Yield `inputs` in order, as tensors that the net can take."""
         net = self.estimator
         custom = "collate_fn" in net.get_params_for("iterator_valid") or (
             getattr(net.dataset, "__module__", None) != "skorch.dataset"
         )
         if custom or is_dataset(inputs):
-            raw = (X for X, _ in self._load(net.get_dataset(inputs)))
+            raw = (X for X, _ in self._load(net.get_dataset(inputs), size))
         else:
-            blocks = runs(n_rows(inputs), self._rows_per_batch)
+            blocks = runs(n_rows(inputs), size or self.rows_per_batch)
             raw = (take(inputs, rows) for rows in blocks)
         return (map_fields(self._to_tensor, batch) for batch in raw)
 
@@ -212,22 +220,81 @@ class NetModel(Model):
         self.check_proba(to_numpy(output))
         return output.clamp_min(torch.finfo(output.dtype).tiny).log()
 
-    def choose(self, proba: Array) -> Array:
-        """Return the classes that the net predicts, given its probabilities."""
+    def choose(self, outputs: Array) -> Array:
+        """Return the predicted targets, given log-probabilities or predictions."""
         if isinstance(self.estimator, NeuralNetBinaryClassifier):
-            return (proba[:, 1] > self.estimator.threshold).astype(np.intp)
-        return proba.argmax(axis=1)
+            return (np.exp(outputs[:, 1]) > self.estimator.threshold).astype(np.intp)
+        return super().choose(outputs)
 
     @torch.no_grad()
+    def _outputs(self, inputs: Rows) -> Array:
+        raw = torch.cat([self.forward(batch) for batch in self.batches(inputs)])
+        return to_numpy(
+            self.log_proba(raw) if self.is_classifier else raw.reshape(len(raw), -1)
+        )
+
     def proba(self, inputs: Rows) -> Array:
         """Return class probabilities."""
-        outputs = torch.cat([self.forward(batch) for batch in self.batches(inputs)])
-        return self.check_proba(to_numpy(self.log_proba(outputs).exp()))
+        return self.check_proba(np.exp(self._outputs(inputs)))
 
-    @torch.no_grad()
     def predict(self, inputs: Rows) -> Array:
         """Return the predicted targets."""
-        if self.is_classifier:
-            return self.choose(self.proba(inputs))
-        outputs = torch.cat([self.forward(batch) for batch in self.batches(inputs)])
-        return self.encode(to_numpy(outputs))
+        return self.choose(self._outputs(inputs))
+
+    def margin(self, inputs: Rows, targets: Array) -> Array:
+        """Return the targets' log-odds, or a regressor's output."""
+        outputs = self._outputs(inputs)
+        return log_odds(outputs, targets) if self.is_classifier else outputs[:, 0]
+
+    def with_parts(self, **parts: Any) -> Self:
+        """Return the model with some of the net's attributes replaced."""
+        net: Any = object.__new__(type(self.estimator))
+        net.__dict__.update(vars(self.estimator), **parts)
+        return self._with(net)
+
+    def at_checkpoints(
+        self, checkpoints: Sequence[Any] | None
+    ) -> list[tuple[Self, float]]:
+        """Return the model at each checkpoint, with the learning rate there."""
+        if checkpoints is None:
+            checkpoints = net_training.recorded_checkpoints(self.estimator)
+        loaded = (net_training.load_checkpoint(self.module, c) for c in checkpoints)
+        return [(self.with_parts(module_=m), rate) for m, rate in loaded] or [
+            (self, 1.0)
+        ]
+
+    def _as_trained(self, targets: Array) -> Array:
+        """Return targets with the type and shape that skorch trains on."""
+        if self._output_shape not in ((), (1,)):
+            return targets.astype(np.int64)
+        y = to_numpy(torch.tensor(targets).to(self.dtype))
+        return y.reshape(-1, *self._output_shape)
+
+    def trained_rows(self, targets: Array) -> Array | None:
+        """Return a mask without the rows held out for validation, if known."""
+        return net_training.trained_rows(self.estimator, self._as_trained(targets))
+
+    def fingerprint(self) -> str:
+        """Hash the net's settings, and its weights, since some may be frozen."""
+        weights = [to_numpy(tensor) for tensor in self.module.state_dict().values()]
+        settings = {
+            k: v
+            for k, v in self.estimator.get_params(deep=False).items()
+            if not k.endswith("_")
+        }
+        return joblib.hash((weights, re.sub("0x[0-9a-f]+", "", repr(settings))))
+
+    def retrained(self, inputs: Rows, targets: Array, seed: int, **params: Any) -> Self:
+        """Return the model with its net trained afresh."""
+        if params:
+            raise ValueError("A skorch net cannot be trained with sample_weight.")
+        dtype = to_numpy(torch.empty(0, dtype=self.dtype)).dtype
+        if not is_dataset(inputs):
+            inputs = map_fields(
+                lambda _, x: x.astype(dtype) if x.dtype.kind == "f" else x, inputs
+            )
+        net = net_training.retrain(
+            self.estimator, inputs, self._as_trained(targets), seed
+        )
+        net.module_.eval()
+        return self._with(net)

@@ -1,6 +1,7 @@
 """How well an explainer's scores predict real retraining."""
 
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,7 @@ def linear_datamodeling_score(
             "retrained on them. In a search, use StratifiedKFold."
         )
     subsets = np.array([_subset(groups, fraction, rng) for _ in range(n_subsets)])
+    memory = str(memory) if isinstance(memory, Path) else memory
     outputs = check_memory(memory).cache(
         _retrained_outputs, ignore=["model", "n_jobs"]
     )(
@@ -139,7 +141,7 @@ def _retrained_outputs(
     explained: Array,
     n_jobs: int | None,
 ) -> Array:
-    """Return (subsets, queries) outputs. In a cache, `fingerprint` stands for `model`."""
+    """Return (subsets, queries) outputs. A cache knows `model` by `fingerprint`."""
 
     def retrain(rows: Array, seed: int) -> Array:
         params = weight_params(

@@ -1,13 +1,14 @@
 """What each of scikit-learn's linear models minimises."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn import linear_model as lm
 from sklearn.svm import LinearSVC
 
-from ..._utils.rows import dense, stack
+from ..._utils.rows import dense, spaced, stack
 from ..._utils.typing import Array, Estimator, Matrix, Rows
 from ..base import Model
 from ..dense import dense_network
@@ -44,12 +45,16 @@ class _Recipe:
     intercept_scaling: float | None = None
 
 
+def _chosen(model: Estimator, name: str) -> Any:
+    """Return a parameter's value, which a CV variant has chosen for itself."""
+    return np.ravel(getattr(model, f"{name}_" if hasattr(model, f"{name}_") else name))[
+        0
+    ]
+
+
 def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
     if isinstance(model, lm.LogisticRegression):
-        C, l1_ratio = (
-            np.ravel(getattr(model, f"{name}_", getattr(model, name, None)))[0]
-            for name in ("C", "l1_ratio")
-        )
+        C, l1_ratio = _chosen(model, "C"), _chosen(model, "l1_ratio")
         # Where `penalty` is set, it overrides both.
         penalty = getattr(model, "penalty", "deprecated")
         return _Recipe(
@@ -61,7 +66,7 @@ def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
             else None,
         )
     if isinstance(model, LinearSVC) and model.multi_class == "ovr":
-        loss = Hinge() if model.loss == "hinge" else Excess()
+        loss: Loss = Hinge() if model.loss == "hinge" else Excess()
         return _Recipe(
             loss,
             1 / model.C,
@@ -70,7 +75,7 @@ def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
         )
     if isinstance(model, lm.LinearRegression):
         return _Recipe(Squared(), 0)
-    alpha = np.ravel(getattr(model, "alpha_", getattr(model, "alpha", None)))[0]
+    alpha = _chosen(model, "alpha")
     if isinstance(model, _RIDGES):
         return _Recipe(Squared(), alpha, scale=0.5)
     if isinstance(model, _NETS):
@@ -142,6 +147,15 @@ class LinearFeatures:
         return np.vstack([self.slope(None, vectors), intercepts])
 
 
+def _used_columns(X: Matrix) -> Array:
+    """Return a mask of the columns that are not all zero."""
+    if sparse.issparse(X):
+        return np.bincount(X.indices, X.data != 0, X.shape[1]) > 0
+    used = X[:100].any(axis=0)  # which settles most, without a pass over every row
+    used[~used] = X[:, ~used].any(axis=0)
+    return used
+
+
 def linear_model(
     model: Model, inputs: Rows, targets: Array, weights: Array
 ) -> ConvexModel:
@@ -188,16 +202,11 @@ def linear_model(
     pins_zeros = l1 > 0 or getattr(estimator, "positive", False)
     free_intercept = estimator.fit_intercept and recipe.intercept_scaling is None
     is_sparse = sparse.issparse(X)
-    used = (
-        np.bincount(X.indices, X.data != 0, X.shape[1]) > 0
-        if is_sparse
-        else X.any(axis=0)
-    )
-    center = (
-        X.mean(axis=0, dtype=np.float64)
-        if free_intercept and not is_sparse
-        else np.zeros(X.shape[1])
-    )
+    used = _used_columns(X)
+    # With a free intercept any shift is exact, and a rough one removes large offsets.
+    center = np.zeros(X.shape[1])
+    if free_intercept and not is_sparse:
+        center = X[spaced(len(X), 1000)].mean(axis=0, dtype=np.float64)
 
     objectives: list[Objective] = []
     for outputs in np.split(

@@ -94,7 +94,7 @@ class NetGradients:
             log_proba = self.model.log_proba(output)
             proba = self.model.check_proba(to_numpy(log_proba.exp()))
             if targets is None:
-                targets = self.model.choose(proba)
+                targets = self.model.choose(to_numpy(log_proba))
             total = log_proba[range(len(proba)), targets.tolist()].sum()
         slopes: Any = [None]
         if leaves and total.requires_grad:

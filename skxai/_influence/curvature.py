@@ -1,0 +1,275 @@
+"""Inverse curvatures of a network, applied to gradients layer by layer."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from .._kernels import paired_inner
+from .._models.layers import Lookup, Network, Outer
+from .._models.losses import Softmax
+from .._utils.blocks import rows_that_fit, runs
+from .._utils.rows import dense, spaced, take
+from .._utils.typing import Array, Matrix
+from .gradients import Flat, Probe, TrainingGradients, row_forces, with_rows
+from .hessian import check_exact_size, inverse_factor
+from .iterative import SolverOptions, solve_iteratively
+
+# A Kronecker factor wider than this keeps only its diagonal.
+_MAX_FACTOR = 5000
+# Rows, and positions in a batch, that are enough to estimate a factor.
+_FACTOR_ROWS, _FACTOR_POSITIONS = 1024, 4096
+
+
+class Curvature:
+    """The identity, as TracIn has it. Subclasses stand for the Hessian."""
+
+    def precondition(self, blocks: Iterable[Outer]) -> Iterable[Probe]:
+        """Multiply gradients by the inverse."""
+        return blocks
+
+    def query_bytes(self, network: Network) -> float:
+        """Return the memory that one query's preconditioned gradient takes."""
+        sizes = zip(network.shapes, network.positions, strict=True)
+        return 8 * sum(a + d if t == 1 else a * d for (a, d), t in sizes)
+
+    def forces(self, forces: Array) -> Array:
+        """Return the weights of the training rows' gradients, given their forces."""
+        return forces
+
+    def own_products(self, blocks: Iterable[Outer]) -> Array:
+        """Return each gradient times the inverse times itself."""
+        return np.sum([block.paired_products(block) for block in blocks], axis=0)
+
+
+class _Factor:
+    """The second moments of a layer's inputs or deltas, and then their inverse."""
+
+    def __init__(self) -> None:
+        self._is_diagonal = False
+        self._sum: Array | float = 0.0
+
+    def add(self, values: Matrix, weights: Array, *, one_hot: bool = False) -> None:
+        self._is_diagonal = one_hot or values.shape[1] > _MAX_FACTOR
+        # Many positions of one image or text say much the same.
+        if (n := len(weights)) > _FACTOR_POSITIONS:
+            kept = np.random.default_rng(0).choice(n, _FACTOR_POSITIONS, replace=False)
+            values, weights = values[kept], weights[kept] * (n / _FACTOR_POSITIONS)
+        roots = np.sqrt(weights).astype(values.dtype)[:, None]
+        values = (
+            values.multiply(roots).tocsr()
+            if sparse.issparse(values)
+            else values * roots
+        )
+        moments = (
+            paired_inner(values.T, values.T)
+            if self._is_diagonal
+            else dense(values.T @ values)
+        )
+        self._sum = self._sum + moments
+
+    def invert(self, damping: float, floor: float) -> None:
+        moments = np.asarray(self._sum)
+        diagonal = moments if self._is_diagonal else moments.diagonal()
+        shift = (damping + floor) * float(diagonal.mean()) or 1.0
+        if self._is_diagonal:
+            self._inverse = 1 / (moments + shift)
+        else:
+            factor = inverse_factor(moments + shift * np.eye(len(moments)))
+            self._inverse = (factor.T @ factor).astype(moments.dtype)
+        del self._sum
+
+    def apply(self, values: Matrix) -> Matrix:
+        if not self._is_diagonal:
+            return values @ self._inverse
+        return (
+            values.multiply(self._inverse).tocsr()
+            if sparse.issparse(values)
+            else values * self._inverse
+        )
+
+
+class Kronecker(Curvature):
+    """Each layer's curvature as inputs' moments ⊗ deltas' moments (K-FAC)."""
+
+    def __init__(self, training: TrainingGradients, damping: float | str) -> None:
+        self._is_classifier = training.network.model.is_classifier
+        self._total = training.weights.sum()
+        self._factors = [(_Factor(), _Factor()) for _ in training.network.shapes]
+        sample = training
+        if not training.is_held:
+            trained = np.flatnonzero(training.weights)
+            rows = trained[spaced(len(trained), _FACTOR_ROWS)]
+            sample = TrainingGradients(
+                training.network,
+                take(training.inputs, rows),
+                training.targets[rows],
+                training.weights[rows],
+            )
+        for batch in sample:
+            weights = sample.weights[batch.rows] / sample.weights.sum()
+            for block, (by_inputs, by_deltas) in zip(
+                batch.blocks, self._factors, strict=True
+            ):
+                _, positions, width = block.deltas.shape
+                by_inputs.add(
+                    block.inputs,
+                    np.repeat(
+                        weights * batch.forces ** float(os.environ.get("PA", 0)),
+                        positions,
+                    )
+                    / positions,
+                    one_hot=isinstance(block, Lookup),
+                )
+                by_deltas.add(
+                    block.deltas.reshape(-1, width),
+                    np.repeat(
+                        weights * batch.forces ** float(os.environ.get("PS", 0)),
+                        positions,
+                    ),
+                )
+        for pair in self._factors:
+            for factor in pair:
+                factor.invert(1 if isinstance(damping, str) else damping, 1e-6)
+
+    def _apply(self, block: Outer, factors: tuple[_Factor, _Factor]) -> Outer:
+        return replace(
+            block,
+            inputs=factors[0].apply(block.inputs),
+            deltas=factors[1]
+            .apply(block.deltas.reshape(-1, block.deltas.shape[2]))
+            .reshape(block.deltas.shape),
+        )
+
+    def precondition(self, blocks: Iterable[Outer]) -> Iterable[Probe]:
+        return map(self._apply, blocks, self._factors)
+
+    def forces(self, forces: Array) -> Array:
+        return (
+            forces ** float(os.environ.get("PF", 0.5))
+            if self._is_classifier
+            else forces
+        ) / self._total
+
+    def own_products(self, blocks: Iterable[Outer]) -> Array:
+        pairs = zip(blocks, self._factors, strict=True)
+        return np.sum(
+            [
+                self._apply(block, factors).paired_products(block)
+                for block, factors in pairs
+            ],
+            axis=0,
+        )
+
+
+class GaussNewton(Curvature):
+    """The Gauss-Newton matrix of the summed loss, plus weight decay and damping.
+
+    It is the sum over rows of J_iᵀ L_i L_iᵀ J_i, with J_i the Jacobian of the row's
+    outputs and L_i L_iᵀ the loss's Hessian by them. Unlike the full Hessian it is
+    never indefinite, and for the last layer the two are equal.
+    """
+
+    def __init__(self, training: TrainingGradients, options: SolverOptions) -> None:
+        network = training.network
+        self._training, self._options = training, options
+        sizes = [a * d for a, d in network.shapes]
+        self._layers = [slice(*ends) for ends in pairwise(np.cumsum([0, *sizes]))]
+        size, is_exact = sum(sizes), options.solver in ("exact", "auto")
+        if is_exact:
+            check_exact_size(size, 'solver="kfac", or fewer layers')
+        self._held: list[list[Outer]] | None = None
+        n_roots = len(network.model.classes) if network.model.is_classifier else 1
+        if (
+            not is_exact
+            and training.is_held
+            and len(training.targets)
+            <= rows_that_fit(8 * n_roots * sum(map(sum, network.shapes)))
+        ):
+            self._held = list(self._roots())
+
+        matrix, diagonal = np.zeros((size, size) if is_exact else 0), np.zeros(size)
+        for blocks in self._roots():
+            if is_exact:
+                flat = _concatenated(blocks)
+                matrix += flat.T @ flat
+            else:
+                for layer, block in zip(self._layers, blocks, strict=True):
+                    diagonal[layer] += block.paired_products(block).sum() / block.size
+        mean = (matrix.diagonal() if is_exact else diagonal).mean() or 1
+        decay = network.penalties(training.weights.sum())
+        self._ridge = np.concatenate(
+            [np.repeat(p, d) for p, (_, d) in zip(decay, network.shapes, strict=True)]
+        )
+        self._ridge += mean * (
+            float(os.environ.get("GD", 1))
+            if isinstance(options.damping, str)
+            else max(options.damping, 1e-10)
+        )
+        self._diagonal = diagonal + self._ridge
+        self._factor = (
+            inverse_factor(matrix + np.diag(self._ridge)) if is_exact else None
+        )
+
+    def query_bytes(self, network: Network) -> float:
+        return 80 * len(self._ridge)
+
+    def _roots(self) -> Iterator[list[Outer]]:
+        """Yield the columns of J_iᵀ L_i for each batch of rows."""
+        if self._held is not None:
+            yield from self._held
+            return
+        training = self._training
+        for rows, run in with_rows(training.network, training.inputs):
+            targets, outputs = training.targets[rows], run.outputs
+            # The loss's slope over the error gives a regressor's curvature, and any
+            # weight that the criterion puts on a class.
+            is_classifier = outputs.shape[1] > 1
+            error = (
+                -np.expm1(outputs[np.arange(len(targets)), targets])
+                if is_classifier
+                else np.abs(outputs[:, 0] - targets)
+            )
+            ratio = row_forces(run, targets)[1] / np.maximum(error, 1e-300)
+            scale = np.sqrt(training.weights[rows] * np.where(error > 1e-9, ratio, 1))
+            root = (
+                Softmax().root(outputs, outputs)
+                if is_classifier
+                else np.ones((len(outputs), 1, 1))
+            )
+            for column in np.moveaxis(root, 2, 0):
+                yield list(run.blocks(run.seed(column * scale[:, None])))
+
+    def _product(self, V: Array) -> Array:
+        vectors = [np.ascontiguousarray(V[layer].T) for layer in self._layers]
+        product = self._ridge[:, None] * V
+        for blocks in self._roots():
+            weights = np.sum(
+                [block.project(v) for block, v in zip(blocks, vectors, strict=True)],
+                axis=0,
+            )
+            for layer, block in zip(self._layers, blocks, strict=True):
+                product[layer] += block.combine(weights).T
+        return product
+
+    def _solve(self, flat: Array) -> Array:
+        if self._factor is not None:
+            return flat @ self._factor.T @ self._factor
+        return solve_iteratively(self._product, self._diagonal, flat.T, self._options).T
+
+    def precondition(self, blocks: Iterable[Outer]) -> Iterable[Probe]:
+        solved = self._solve(_concatenated(blocks))
+        return [Flat(np.ascontiguousarray(solved[:, layer])) for layer in self._layers]
+
+    def own_products(self, blocks: Iterable[Outer]) -> Array:
+        blocks = list(blocks)
+        pieces = runs(len(blocks[0]), rows_that_fit(64 * len(self._ridge)))
+        flats = (_concatenated(block.take(rows) for block in blocks) for rows in pieces)
+        return np.concatenate([paired_inner(flat, self._solve(flat)) for flat in flats])
+
+
+def _concatenated(blocks: Iterable[Outer]) -> Array:
+    return np.hstack([dense(block.flatten()) for block in blocks], dtype=np.float64)

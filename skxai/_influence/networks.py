@@ -1,0 +1,144 @@
+"""Scores for networks: a query's gradient, an inverse curvature, a row's gradient."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import iadd
+from typing import NamedTuple
+
+import numpy as np
+
+from .._models import Model
+from .._models.layers import Outer
+from .._utils.rows import dense, stack, take
+from .._utils.typing import Array, Rows
+from .curvature import Curvature
+from .engine import Engine
+from .gradients import Flat, Probe, TrainingGradients, joined, margin_seed, with_rows
+
+
+class Term(NamedTuple):
+    """One set of weights: a trained copy of a net, or a checkpoint."""
+
+    training: TrainingGradients
+    curvature: Curvature
+    weight: float
+
+
+class NetworkEngine(Engine):
+    """A weighted sum of terms, which are networks of one architecture."""
+
+    verifies_rows = False
+
+    def __init__(
+        self, model: Model, terms: Sequence[Term], *, target: str, units: str
+    ) -> None:
+        self._model, self._terms = model, terms
+        self._on_loss, self.units = target == "loss", units
+        network, curvature = terms[0].training.network, terms[0].curvature
+        if any(term.training.network.shapes != network.shapes for term in terms):
+            raise ValueError("The copies of the net must all have the same layers.")
+        self.query_bytes = len(terms) * curvature.query_bytes(network)
+        if network.skipped:
+            self.doubt = (
+                f"The scores leave out the parameters {network.skipped}, whose use is "
+                "not a linear, convolutional, attention, embedding or norm layer run "
+                "once for each row. Name the layers to use in `layers` to accept that."
+            )
+
+    def _probes(
+        self, term: Term, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, list[Probe]]:
+        """Return the targets, and the queries' preconditioned gradients."""
+        batches, explained = [], []
+        for rows, run in with_rows(term.training.network, inputs):
+            own = self._model.choose(run.outputs) if targets is None else targets[rows]
+            seed = -run.loss_seed(own) if self._on_loss else margin_seed(run, own)
+            probes = term.curvature.precondition(run.blocks(seed))
+            batches.append(
+                [
+                    Flat(p.flatten())
+                    if isinstance(p, Outer) and not p.is_rank_one
+                    else p
+                    for p in probes
+                ]
+            )
+            explained.append(own)
+        return stack(explained), [
+            joined(parts)
+            if isinstance(parts[0], Outer)
+            else Flat(stack([part.flatten() for part in parts]))
+            for parts in zip(*batches, strict=True)
+        ]
+
+    def _tiles(self, term: Term, probes: list[Probe]) -> Iterator[Array]:
+        for batch in term.training:
+            scores = reduce(
+                iadd,
+                (
+                    p.products(block)
+                    for p, block in zip(probes, batch.blocks, strict=True)
+                ),
+            )
+            scores *= self._row_weights(term, batch.rows, batch.forces).astype(
+                scores.dtype
+            )
+            yield scores
+
+    def _row_weights(self, term: Term, rows: slice, forces: Array) -> Array:
+        return term.weight * term.training.weights[rows] * term.curvature.forces(forces)
+
+    def scores(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterator[Array]]:
+        if targets is None and self._terms[0].training.network.model is not self._model:
+            targets = self._model.predict(inputs)
+        streams = []
+        for term in self._terms:
+            targets, probes = self._probes(term, inputs, targets)
+            streams.append(self._tiles(term, probes))
+        assert targets is not None
+        return targets, (reduce(iadd, tiles) for tiles in zip(*streams, strict=True))
+
+    def _own(self) -> Array:
+        """Return each row's score for its own output, and for its own loss."""
+        totals = np.zeros((2, len(self._terms[0].training.targets)))
+        for term in self._terms:
+            for batch in term.training:
+                own = term.curvature.own_products(batch.blocks) * self._row_weights(
+                    term, batch.rows, batch.forces
+                )
+                totals[:, batch.rows] += own * batch.alignments, own * batch.forces
+        return totals
+
+    def self_influence(self) -> Array:
+        return self._own()[int(self._on_loss)]
+
+    def mislabel_scores(self) -> Array:
+        return self._own()[1]
+
+    def perturbation_influence(
+        self, inputs: Rows, targets: Array, rows: Array, training: Rows
+    ) -> Array:
+        terms = []
+        for term in self._terms:
+            network, known = term.training.network, term.training
+            layers = [
+                dense(probe.flatten())
+                for probe in self._probes(term, inputs, targets)[1]
+            ]
+            terms.append(
+                [
+                    [
+                        -term.weight
+                        * known.weights[i]
+                        * network.mixed_gradient(
+                            take(training, np.array([j])),
+                            known.targets[[i]],
+                            list(map(np.reshape, vectors, network.shapes)),
+                        )
+                        for j, i in enumerate(rows)
+                    ]
+                    for vectors in zip(*layers, strict=True)
+                ]
+            )
+        return np.sum(terms, axis=0)

@@ -1,0 +1,211 @@
+"""Representer points: each logit as a sum over the training rows."""
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+
+from .._kernels import inner, paired_inner
+from .._models.base import log_odds
+from .._models.layers import Network, network
+from .._models.losses import Softmax, Squared
+from .._utils.blocks import tiles
+from .._utils.rows import stack
+from .._utils.sklearn_private import Interval
+from .._utils.typing import Array, Estimator, Matrix, Rows
+from .base import RetrainingExplainer
+from .engine import Engine
+
+
+def _last_layer(net: Network, inputs: Rows) -> tuple[Matrix, Array]:
+    """Return the last layer's inputs, with a 1 for any bias, and the net's outputs."""
+    features, outputs = [], []
+    for run in net.passes(inputs):
+        (block,) = run.blocks(run.seed(run.outputs))
+        features.append(block.inputs.astype(np.float64))
+        outputs.append(run.outputs)
+    return stack(features), stack(outputs)
+
+
+class RepresenterEngine(Engine):
+    """Refits the last layer to the net's own outputs, under an L2 penalty."""
+
+    verifies_rows = False
+
+    def __init__(
+        self, net: Network, inputs: Rows, targets: Array, weights: Array, alpha: float
+    ) -> None:
+        if net.positions[0] > 1 or net.shapes[0][0] == 1:
+            raise ValueError(
+                "Representer points need a net that ends in a linear layer, not in "
+                f"{net.names[0]!r}."
+            )
+        self._net, self._is_classifier = net, net.model.is_classifier
+        self._columns = (
+            targets if self._is_classifier else np.zeros(len(targets), dtype=np.intp)
+        )
+        self._targets = targets
+        self.units = (
+            f"share of the refitted {'logit' if self._is_classifier else 'prediction'}"
+        )
+        X, outputs = _last_layer(net, inputs)
+        loss, labels = (
+            (Softmax(), np.exp(outputs))
+            if self._is_classifier
+            else (Squared(), outputs)
+        )
+        shares = (weights / weights.sum())[:, None]
+
+        def objective(flat: Array) -> tuple[float, Array]:
+            coef = flat.reshape(X.shape[1], -1)
+            logits = X @ coef
+            value = (shares * loss.value(logits, labels)).sum() + alpha * flat @ flat
+            gradient = X.T @ (shares * loss.gradient(logits, labels)) + 2 * alpha * coef
+            return value, gradient.ravel()
+
+        start = np.zeros(X.shape[1] * labels.shape[1])
+        options = {"ftol": 0, "gtol": 1e-9, "maxiter": 5000}
+        flat = minimize(
+            objective, start, jac=True, method="L-BFGS-B", options=options
+        ).x
+        self._features, self._fitted = X, X @ flat.reshape(X.shape[1], -1)
+        #: Where the gradient is zero, the weights are the features times these.
+        self.values = shares * loss.gradient(self._fitted, labels) / (-2 * alpha)
+        self.coef = flat.reshape(X.shape[1], -1)
+        if np.linalg.norm(X.T @ self.values - self.coef) > 1e-2 * np.linalg.norm(flat):
+            self.doubt = (
+                "The refit of the last layer did not converge, so scores do not sum "
+                "to its logits. Raise alpha."
+            )
+
+    def scores(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterator[Array]]:
+        queries, outputs = _last_layer(self._net, inputs)
+        if targets is None:
+            targets = self._net.model.choose(outputs)
+        columns = (
+            targets if self._is_classifier else np.zeros(len(targets), dtype=np.intp)
+        )
+        return targets, (
+            inner(queries, self._features[rows]) * self.values[rows].T[columns]
+            for rows in tiles(len(self.values), len(targets))
+        )
+
+    def _own_values(self) -> Array:
+        return self.values[np.arange(len(self.values)), self._columns]
+
+    def self_influence(self) -> Array:
+        return paired_inner(self._features, self._features) * self._own_values()
+
+    def mislabel_scores(self) -> Array:
+        # The penalised refit cannot memorise a row as the net may have.
+        if self._is_classifier:
+            return -log_odds(self._fitted, self._targets)
+        return np.square(self._fitted[:, 0] - self._targets)
+
+
+class RepresenterExplainer(RetrainingExplainer):
+    """Explain a network's predictions by splitting its last layer among the rows.
+
+    The last layer is refitted to the net's own outputs with an L2 penalty. By the
+    representer theorem, each of its logits is then a sum over the training rows, of
+    the row's value times the dot product of its features with the query's [1]_.
+
+    Parameters
+    ----------
+    estimator : classifier or regressor
+        A skorch net that ends in a linear layer, an MLP, `LogisticRegression`,
+        `LinearRegression` or `Ridge`, or a Pipeline or search that ends in one. A
+        fitted one is explained as it is. An unfitted one is cloned and trained.
+    alpha : float, default=0.003
+        The refit minimises the mean loss plus `alpha` times its squared weights.
+    top_k : int, default=5
+        The number of rows that `explain` finds for, and against, each query.
+    n_subsets : int, default=30
+        The number of models that `score` trains.
+    memory : str or joblib.Memory, optional
+        Caches those models' outputs.
+    batch_size : int, optional
+        The number of rows handled at once. By default it follows scikit-learn's
+        `working_memory`, and a net's own batch size.
+    n_jobs : int, optional
+        The number of joblib workers.
+    random_state : int, RandomState or None, default=0
+        Seeds the subsets of `score`.
+    verbose : int, default=0
+        Whether to show progress bars.
+
+    Attributes
+    ----------
+    estimator_ : estimator
+        A copy of the model, as it was at `fit`.
+    coef_ : ndarray of shape (n_outputs, n_last_features)
+        The refitted weights, with one row for each class.
+    intercept_ : ndarray of shape (n_outputs,)
+        The refitted biases. They are penalised like the weights.
+    dual_coef_ : ndarray of shape (n_training_rows, n_outputs)
+        The representer values.
+    units_ : str
+        What a score measures.
+    X_train_, y_train_ : array-like
+        The rows given to `fit`, not copied, and their labels.
+
+    References
+    ----------
+    .. [1] C.-K. Yeh, J. S. Kim, I. E. H. Yen and P. Ravikumar, "Representer Point
+       Selection for Explaining Deep Neural Networks", NeurIPS 2018.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from skxai import RepresenterExplainer
+    >>> X, y = load_iris(return_X_y=True)
+    >>> explainer = RepresenterExplainer(LogisticRegression(max_iter=500)).fit(X, y)
+    >>> logit = X[0] @ explainer.coef_[0] + explainer.intercept_[0]
+    >>> np.allclose(explainer.transform(X[:1]).sum(), logit, atol=1e-4)
+    True
+    """
+
+    _parameter_constraints = RetrainingExplainer._parameter_constraints | {
+        "alpha": [Interval(Real, 0, None, closed="neither")]
+    }
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        *,
+        alpha: float = 0.003,
+        top_k: int = 5,
+        n_subsets: int = 30,
+        memory: Any = None,
+        batch_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.alpha = alpha
+        self.top_k = top_k
+        self.n_subsets = n_subsets
+        self.memory = memory
+        self.batch_size = batch_size
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _fit(self, inputs: Rows, targets: Array) -> None:
+        net = network(self._model, inputs, "last")
+        weights = self._weights(self._model, targets)
+        engine = RepresenterEngine(net, inputs, targets, weights, self.alpha)
+        self._set_engine(engine)
+        self.layers_, self.dual_coef_ = net.names, engine.values
+        width = len(engine.coef) - net.has_bias[0]
+        self.coef_, self.intercept_ = (
+            engine.coef[:width].T,
+            engine.coef[width:].sum(axis=0),
+        )

@@ -1,0 +1,127 @@
+"""TracIn: influence as it built up during training."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._utils.sklearn_private import StrOptions
+from .._utils.typing import Array, Estimator, Rows
+from .base import RetrainingExplainer
+from .curvature import Curvature
+from .networks import NetworkEngine, Term
+
+
+class TracInExplainer(RetrainingExplainer):
+    """Explain a network's predictions by gradient dot products over its training.
+
+    A step on a training row lowers the query's loss by about the learning rate times
+    the dot product of their loss gradients. TracIn [1]_ sums that over checkpoints.
+
+    Parameters
+    ----------
+    estimator : classifier or regressor
+        A skorch net, an MLP, `LogisticRegression`, `LinearRegression` or `Ridge`, or
+        a Pipeline or search that ends in one. A fitted one is explained as it is. An
+        unfitted one is cloned and trained by `fit`.
+    checkpoints : sequence, optional
+        A skorch module's state dicts, or paths of files that hold them. Each may be
+        paired with its learning rate, which is otherwise 1. By default, those kept by
+        the net's `skxai.callbacks.RecordCheckpoints`, or else the final weights alone.
+    layers : str or sequence of str, optional
+        The layers, or modules above them, whose parameters are used. ``"last"`` is
+        the last one to run. By default, all that are trainable.
+    target : {"loss", "output"}, default="loss"
+        Whether the query's gradient is that of its loss, as in the paper, or of the
+        explained class's log-odds or a regressor's prediction.
+    top_k : int, default=5
+        The number of rows that `explain` finds for, and against, each query.
+    n_subsets : int, default=30
+        The number of models that `score` trains.
+    memory : str or joblib.Memory, optional
+        Caches those models' outputs.
+    batch_size : int, optional
+        The number of rows handled at once. By default it follows scikit-learn's
+        `working_memory`, and a net's own batch size.
+    n_jobs : int, optional
+        The number of joblib workers.
+    random_state : int, RandomState or None, default=0
+        Seeds the subsets of `score`.
+    verbose : int, default=0
+        Whether to show progress bars.
+
+    Attributes
+    ----------
+    estimator_ : estimator
+        A copy of the model, as it was at `fit`.
+    layers_ : list of str
+        The layers used.
+    units_ : str
+        What a score measures.
+    X_train_, y_train_ : array-like
+        The rows given to `fit`, not copied, and their labels.
+
+    References
+    ----------
+    .. [1] G. Pruthi, F. Liu, M. Sundararajan and S. Kale, "Estimating Training Data
+       Influence by Tracing Gradient Descent", NeurIPS 2020.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.neural_network import MLPClassifier
+    >>> from skxai import TracInExplainer
+    >>> X, y = load_iris(return_X_y=True)
+    >>> net = MLPClassifier(learning_rate_init=0.01, random_state=0).fit(X, y)
+    >>> explainer = TracInExplainer(net, top_k=3).fit(X, y)
+    >>> explainer.layers_
+    ['hidden_1', 'output']
+    >>> y[explainer.explain(X[[60]]).indices]
+    array([[1, 1, 1]])
+    """
+
+    _parameter_constraints = RetrainingExplainer._parameter_constraints | {
+        "checkpoints": [list, tuple, None],
+        "layers": [str, list, tuple, None],
+        "target": [StrOptions({"output", "loss"})],
+    }
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        *,
+        checkpoints: Sequence[Any] | None = None,
+        layers: str | Sequence[str] | None = None,
+        target: str = "loss",
+        top_k: int = 5,
+        n_subsets: int = 30,
+        memory: Any = None,
+        batch_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.checkpoints = checkpoints
+        self.layers = layers
+        self.target = target
+        self.top_k = top_k
+        self.n_subsets = n_subsets
+        self.memory = memory
+        self.batch_size = batch_size
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _fit(self, inputs: Rows, targets: Array) -> None:
+        weights = self._weights(self._model, targets)
+        terms = [
+            Term(
+                self._gradients(model, inputs, targets, weights, self.layers),
+                Curvature(),
+                rate,
+            )
+            for model, rate in self._model.at_checkpoints(self.checkpoints)
+        ]
+        units = "gradient dot product"
+        self._set_engine(
+            NetworkEngine(self._model, terms, target=self.target, units=units)
+        )
