@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import tempfile
 import warnings
 from functools import partial
@@ -118,7 +119,7 @@ def against_kronfluence(name, make, net, X, y, queries, lds, batches):
         for b in batches
     }
     batch = min(times, key=times.get)
-    dampings = (1e-8, None, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+    dampings = (1e-8, None, 1e-5, 1e-4, 1e-3, 1e-2)
     scores = kronfluence(net, X, y, queries, batch=batch, dampings=dampings)
     best = int(np.argmax(list(map(lds, scores))))
     for method, i in [
@@ -241,5 +242,6 @@ def comparison(data):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", module="captum|kronfluence|torch")
+    os.environ["PYTHONWARNINGS"] = "ignore"  # the peers', in this process and others
+    warnings.simplefilter("ignore")
     common.main(mlp, cnn, tracin, comparison)

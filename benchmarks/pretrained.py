@@ -16,6 +16,7 @@ from skxai import (
     RepresenterExplainer,
     TracInExplainer,
 )
+from skxai._utils.rows import take
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -55,7 +56,9 @@ def explained(module, X, y, queries, truth, *, lr, epochs):
     ):
         explainer = Explainer(net)
         with warnings.catch_warnings(record=True) as caught:
-            seconds, why = common.timed(lambda: explainer.fit(X, y).explain(queries), 1)
+            seconds, why = common.timed(
+                lambda: explainer.fit(X, y).explain(take(queries, slice(10))), 1
+            )
         yield {
             "explainer": Explainer.__name__,
             "accuracy": net.score(queries, truth),
@@ -69,21 +72,21 @@ def explained(module, X, y, queries, truth, *, lr, epochs):
 
 
 def resnet(data):
-    """ResNet-18, last stage and head tuned on 500 64 x 64 images, 10 queries"""
+    """ResNet-18, last stage and head tuned on 500 128 x 128 images, 10 queries"""
     X, y = common.cifar10(data)
-    X = nn.functional.interpolate(torch.tensor(X[:510]), 64, mode="bilinear").numpy()
+    X = nn.functional.interpolate(torch.tensor(X[:700]), 128, mode="bilinear").numpy()
     module = ResNet18().requires_grad_(False)
     module.layer4.requires_grad_()
     module.fc = nn.Linear(512, 10)
-    return explained(module, X[:500], y[:500], X[500:], y[500:510], lr=1e-3, epochs=4)
+    return explained(module, X[:500], y[:500], X[500:], y[500:700], lr=1e-3, epochs=3)
 
 
 def text(data):
     """MiniLM, fully fine-tuned on 500 SMS messages, 10 queries"""
     messages, y = common.sms_spam(data)
-    y = (y[:510] == "spam").astype(np.int64)
+    y = (y[:700] == "spam").astype(np.int64)
     tokens = AutoTokenizer.from_pretrained(ENCODER)(
-        list(messages[:510]),
+        list(messages[:700]),
         padding=True,
         truncation=True,
         max_length=32,

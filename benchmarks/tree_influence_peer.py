@@ -1,6 +1,6 @@
 """Score rows with tree-influence's BoostIn, under the interpreter that can run it.
 
-Its wheels stop at Python 3.10 and it reads trees of scikit-learn before 1.4, so
+Its wheels stop at Python 3.10 and it reads trees of scikit-learn before 1.1, so
 `influence.py` runs this file with the Python named by TREE_INFLUENCE_PYTHON.
 """
 

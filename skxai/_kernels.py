@@ -4,16 +4,16 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import safe_sparse_dot
 
-from ._utils.typing import Array, Matrix
+from ._utils.typing import Array, Matmul, Matrix
 
 KERNELS = {"rbf", "imq", "linear"}
 
 
-def inner(A: Matrix, B: Matrix) -> Array:
+def inner(A: Matrix, B: Matrix, matmul: Matmul = np.matmul) -> Array:
     """Return the dense matrix of dot products between rows of `A` and rows of `B`."""
     if sparse.issparse(A) or sparse.issparse(B):
         return safe_sparse_dot(A, B.T, dense_output=True)
-    return A @ B.T
+    return matmul(A, B.T)
 
 
 def paired_inner(A: Matrix, B: Matrix) -> Array:

@@ -103,16 +103,16 @@ def test_kronecker_factors_match_a_dense_oracle(net):
     outputs.append(logits := net.module_[2](inputs[1]))
     others = logits - 1e9 * torch.eye(3)[y]
     margins = logits[range(40), y] - others.logsumexp(1)
-    expected = 0
+    expected, w = 0, (-margins).sigmoid().sqrt().detach().numpy()
     for a, d in zip(inputs, torch.autograd.grad(margins.sum(), outputs), strict=True):
         a, d = np.column_stack([a.detach(), np.ones(40)]), d.numpy()
         A, S = (
-            m + 0.3 * m.diagonal().mean() * np.eye(len(m))
-            for m in (a.T @ a / 40, d.T @ d / 40)
+            m + damping * m.diagonal().mean() * np.eye(len(m))
+            for m, damping in [(a.T * w @ a / 40, 0.3), (d.T * w @ d / 40, 30)]
         )
         G = np.einsum("ni,no->nio", a, d).reshape(40, -1)
         expected += G @ np.linalg.solve(np.kron(A, S), G.T) / 40
-    expected *= (-margins).sigmoid().sqrt().detach().numpy()
+    expected *= w
     explainer = InfluenceExplainer(net, solver="kfac", damping=0.3).fit(X, y)
     close(explainer.transform(X, y), expected, 1e-4)
     assert "ranking" in explainer.units_
@@ -140,7 +140,8 @@ class Residual(nn.Module):
         self.depthwise = nn.Conv2d(4, 6, 3, padding="same", groups=2, dilation=2)
         self.mix, self.line = nn.Conv2d(6, 4, 1, bias=False), nn.Conv1d(4, 4, 3)
         self.norm, self.group = nn.BatchNorm2d(4), nn.GroupNorm(2, 4)
-        self.twice, self.head = nn.Linear(4, 4), nn.Linear(4, 3)
+        self.twice, self.head = nn.Linear(4, 4), nn.Linear(8, 3)
+        self.wide = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 8))
 
     def forward(self, x):
         x = self.stem(x).relu_()
@@ -148,6 +149,7 @@ class Residual(nn.Module):
         out += x
         x = self.line(self.group(out.relu_()).flatten(2)).transpose(1, 2)
         x = self.twice(self.twice(x).relu_().mean(1))
+        x = self.wide(x.reshape(-1, 2)).reshape(-1, 2, 8).mean(1)
         return self.head(nn.functional.dropout(x, 0.3, self.training))
 
 

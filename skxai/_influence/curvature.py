@@ -1,6 +1,5 @@
 """Inverse curvatures of a network, applied to gradients layer by layer."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -8,20 +7,26 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from .._kernels import paired_inner
-from .._models.layers import Lookup, Network, Outer
+from .._kernels import inner, paired_inner
+from .._models.layers import Lookup, Network, Outer, prefers_factors
 from .._models.losses import Softmax
 from .._utils.blocks import rows_that_fit, runs
 from .._utils.rows import dense, spaced, take
-from .._utils.typing import Array, Matrix
+from .._utils.typing import Array, Matmul, Matrix
+from .cholesky import check_exact_size, inverse_factor
 from .gradients import Flat, Probe, TrainingGradients, row_forces, with_rows
-from .hessian import check_exact_size, inverse_factor
 from .iterative import SolverOptions, solve_iteratively
 
 # A Kronecker factor wider than this keeps only its diagonal.
 _MAX_FACTOR = 5000
 # Rows, and positions in a batch, that are enough to estimate a factor.
 _FACTOR_ROWS, _FACTOR_POSITIONS = 1024, 4096
+# What ``damping="auto"`` stands for, chosen by LDS on five nets. A layer that is
+# shared over positions has many more samples for its factors, and needs less.
+_DENSE_DAMPING, _SHARED_DAMPING, _GAUSS_NEWTON_DAMPING = 0.2, 0.03, 2.0
+# Whitening the deltas magnifies directions in which a retrained net would not agree,
+# so their factor is damped this many times more than the inputs'.
+_DELTA_DAMPING = 100
 
 
 class Curvature:
@@ -34,7 +39,9 @@ class Curvature:
     def query_bytes(self, network: Network) -> float:
         """Return the memory that one query's preconditioned gradient takes."""
         sizes = zip(network.shapes, network.positions, strict=True)
-        return 8 * sum(a + d if t == 1 else a * d for (a, d), t in sizes)
+        return 8 * sum(
+            t * (a + d) if prefers_factors(a, d, t) else a * d for (a, d), t in sizes
+        )
 
     def forces(self, forces: Array) -> Array:
         """Return the weights of the training rows' gradients, given their forces."""
@@ -48,7 +55,8 @@ class Curvature:
 class _Factor:
     """The second moments of a layer's inputs or deltas, and then their inverse."""
 
-    def __init__(self) -> None:
+    def __init__(self, matmul: Matmul) -> None:
+        self._matmul = matmul
         self._is_diagonal = False
         self._sum: Array | float = 0.0
 
@@ -67,24 +75,26 @@ class _Factor:
         moments = (
             paired_inner(values.T, values.T)
             if self._is_diagonal
-            else dense(values.T @ values)
+            else inner(values.T, values.T, self._matmul)
         )
         self._sum = self._sum + moments
 
-    def invert(self, damping: float, floor: float) -> None:
+    def invert(self, damping: float) -> None:
         moments = np.asarray(self._sum)
         diagonal = moments if self._is_diagonal else moments.diagonal()
-        shift = (damping + floor) * float(diagonal.mean()) or 1.0
+        shift = damping * float(diagonal.mean()) or 1.0
         if self._is_diagonal:
             self._inverse = 1 / (moments + shift)
         else:
-            factor = inverse_factor(moments + shift * np.eye(len(moments)))
-            self._inverse = (factor.T @ factor).astype(moments.dtype)
+            factor = inverse_factor(
+                moments + shift * np.eye(len(moments)), self._matmul
+            )
+            self._inverse = self._matmul(factor.T, factor).astype(moments.dtype)
         del self._sum
 
     def apply(self, values: Matrix) -> Matrix:
         if not self._is_diagonal:
-            return values @ self._inverse
+            return inner(values, self._inverse.T, self._matmul)
         return (
             values.multiply(self._inverse).tocsr()
             if sparse.issparse(values)
@@ -93,12 +103,20 @@ class _Factor:
 
 
 class Kronecker(Curvature):
-    """Each layer's curvature as inputs' moments ⊗ deltas' moments (K-FAC)."""
+    """Each layer's curvature as inputs' moments ⊗ deltas' moments (K-FAC).
+
+    A classifier's rows count by √(1 - p) where the loss has 1 - p. Removing a row
+    from a net does more than the nearly zero gradient at its end of training says,
+    and this ranks rows better, at the price of real units.
+    """
 
     def __init__(self, training: TrainingGradients, damping: float | str) -> None:
         self._is_classifier = training.network.model.is_classifier
         self._total = training.weights.sum()
-        self._factors = [(_Factor(), _Factor()) for _ in training.network.shapes]
+        matmul = training.network.matmul
+        self._factors = [
+            (_Factor(matmul), _Factor(matmul)) for _ in training.network.shapes
+        ]
         sample = training
         if not training.is_held:
             trained = np.flatnonzero(training.weights)
@@ -110,30 +128,27 @@ class Kronecker(Curvature):
                 training.weights[rows],
             )
         for batch in sample:
-            weights = sample.weights[batch.rows] / sample.weights.sum()
+            # Only the rows that a classifier is still unsure of curve its loss.
+            weights = sample.weights[batch.rows] * (
+                np.sqrt(batch.forces) if self._is_classifier else 1
+            )
+            weights = weights / sample.weights.sum()
             for block, (by_inputs, by_deltas) in zip(
                 batch.blocks, self._factors, strict=True
             ):
                 _, positions, width = block.deltas.shape
+                each = np.repeat(weights, positions)
                 by_inputs.add(
-                    block.inputs,
-                    np.repeat(
-                        weights * batch.forces ** float(os.environ.get("PA", 0)),
-                        positions,
-                    )
-                    / positions,
-                    one_hot=isinstance(block, Lookup),
+                    block.inputs, each / positions, one_hot=isinstance(block, Lookup)
                 )
-                by_deltas.add(
-                    block.deltas.reshape(-1, width),
-                    np.repeat(
-                        weights * batch.forces ** float(os.environ.get("PS", 0)),
-                        positions,
-                    ),
-                )
-        for pair in self._factors:
-            for factor in pair:
-                factor.invert(1 if isinstance(damping, str) else damping, 1e-6)
+                by_deltas.add(block.deltas.reshape(-1, width), each)
+        for (by_inputs, by_deltas), positions in zip(
+            self._factors, training.network.positions, strict=True
+        ):
+            auto = _DENSE_DAMPING if positions == 1 else _SHARED_DAMPING
+            amount = auto if isinstance(damping, str) else max(damping, 1e-5)
+            by_inputs.invert(amount)
+            by_deltas.invert(amount * _DELTA_DAMPING)
 
     def _apply(self, block: Outer, factors: tuple[_Factor, _Factor]) -> Outer:
         return replace(
@@ -148,11 +163,7 @@ class Kronecker(Curvature):
         return map(self._apply, blocks, self._factors)
 
     def forces(self, forces: Array) -> Array:
-        return (
-            forces ** float(os.environ.get("PF", 0.5))
-            if self._is_classifier
-            else forces
-        ) / self._total
+        return (np.sqrt(forces) if self._is_classifier else forces) / self._total
 
     def own_products(self, blocks: Iterable[Outer]) -> Array:
         pairs = zip(blocks, self._factors, strict=True)
@@ -195,7 +206,7 @@ class GaussNewton(Curvature):
         for blocks in self._roots():
             if is_exact:
                 flat = _concatenated(blocks)
-                matrix += flat.T @ flat
+                matrix += network.matmul(flat.T, flat)
             else:
                 for layer, block in zip(self._layers, blocks, strict=True):
                     diagonal[layer] += block.paired_products(block).sum() / block.size
@@ -205,7 +216,7 @@ class GaussNewton(Curvature):
             [np.repeat(p, d) for p, (_, d) in zip(decay, network.shapes, strict=True)]
         )
         self._ridge += mean * (
-            float(os.environ.get("GD", 1))
+            _GAUSS_NEWTON_DAMPING
             if isinstance(options.damping, str)
             else max(options.damping, 1e-10)
         )

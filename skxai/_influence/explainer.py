@@ -35,14 +35,16 @@ class InfluenceExplainer(RetrainingExplainer):
 
     For linear and kernel models a score is one Newton step of the refit [1]_, in the
     model's own units. For tree models it goes through the leaves, with the splits
-    held fixed [2]_.
+    held fixed [2]_. For neural networks it is the query's gradient, times an inverse
+    curvature, times the row's. `units_` says what a score measures: by default a
+    large net gives up real units for a better ranking.
 
     Parameters
     ----------
     estimator : classifier or regressor
-        A linear, kernel or tree model, or a Pipeline or search that ends in one. A
-        fitted one is explained as it is, and `fit` must get the rows it was trained
-        on. An unfitted one is cloned and trained by `fit`.
+        A linear, kernel or tree model, an MLP or a skorch net, or a Pipeline or search
+        that ends in one. A fitted one is explained as it is, and `fit` must get the
+        rows it was trained on. An unfitted one is cloned and trained by `fit`.
     target : {"output", "loss"}, default="output"
         ``"output"`` scores the output with the row minus the output without it. That
         is the explained class's log-odds, its decision value where the loss is not
@@ -50,15 +52,25 @@ class InfluenceExplainer(RetrainingExplainer):
         without the row minus its loss with it.
     leverage : bool, default=True
         Whether a row's curvature leaves with it. False gives the classic formula,
-        which underrates the most influential rows.
-    solver : {"auto", "exact", "cg", "lissa"}, default="auto"
-        How to invert the Hessian. ``"exact"`` factorises it or its dual, whichever is
-        smaller. Conjugate gradients and LiSSA need only products with it, and
-        estimate the leverages from 64 random probes. ``"auto"`` is exact up to a
-        matrix of size 10,000, then ``"cg"``.
+        which underrates the most influential rows. Forests and nets ignore it.
+    solver : {"auto", "exact", "cg", "lissa", "kfac"}, default="auto"
+        How to invert the Hessian, or a net's Gauss-Newton matrix. ``"exact"``
+        factorises it, or its dual if that is smaller. Conjugate gradients and LiSSA
+        need only products with it, and estimate leverages from 64 random probes.
+        ``"kfac"`` gives each layer of a net two Kronecker factors. ``"auto"`` is
+        exact up to a matrix of size 10,000 and then ``"cg"``, or for a net exact up
+        to 2,000 parameters and then ``"kfac"``.
     damping : float or "auto", default="auto"
-        Added to the Hessian's diagonal, as a multiple of its mean. ``"auto"`` adds
-        nothing to a convex model's.
+        Added to the curvature's diagonal, as a multiple of its mean. Under
+        ``"kfac"`` it applies to the inputs' factor, and 100 times over to the other.
+        ``"auto"`` is 0 for a convex model and 2 for a net, or under ``"kfac"`` 0.2
+        for dense layers and 0.03 for layers shared over pixels or tokens.
+    layers : str or sequence of str, optional
+        A net's layers, or modules above them, whose parameters are used. ``"last"``
+        is the last one to run. By default, all that are trainable.
+    copies : sequence of estimators, optional
+        More fitted copies of a net, trained on the same rows from other seeds. Their
+        scores are averaged with the estimator's, which removes some of its luck.
     tol : float, default=1e-6
         The relative residual at which an iterative solver stops.
     max_iter : int, default=5000
@@ -83,6 +95,8 @@ class InfluenceExplainer(RetrainingExplainer):
     ----------
     estimator_ : estimator
         A copy of the model, as it was at `fit`.
+    layers_ : list of str
+        The layers used, for a net.
     units_ : str
         What a score measures.
     X_train_, y_train_ : array-like
@@ -248,7 +262,7 @@ class InfluenceExplainer(RetrainingExplainer):
         units = (
             f"influence on the {quantity}, for ranking only"
             if is_factored
-            else f"change in {quantity}"
+            else f"change in {quantity}, under damping"
         )
         return NetworkEngine(self._model, terms, target=self.target, units=units)
 
@@ -259,7 +273,7 @@ class InfluenceExplainer(RetrainingExplainer):
         )
 
     def parameter_influence(self, rows: Any = None) -> Array:
-        """Return a model's parameters with a training row, minus those without it.
+        """Return a linear model's parameters with a training row, minus those without it.
 
         Parameters
         ----------

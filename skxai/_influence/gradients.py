@@ -1,6 +1,7 @@
 """The one path from a network's rows to dot products of their gradients."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
@@ -49,8 +50,10 @@ def row_forces(run: Pass, targets: Array) -> tuple[Array, Array, Array]:
 
 def joined(blocks: Sequence[Any]) -> Outer:
     """Concatenate one layer's batches of rows."""
-    return type(blocks[0])(
-        stack([b.inputs for b in blocks]), stack([b.deltas for b in blocks])
+    return replace(
+        blocks[0],
+        inputs=stack([b.inputs for b in blocks]),
+        deltas=stack([b.deltas for b in blocks]),
     )
 
 

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cholesky, lapack
 
 from .._kernels import inner, paired_inner
 from .._models.convex import Objective
 from .._utils.blocks import runs
 from .._utils.typing import Array, Matrix
+from .cholesky import check_exact_size, inverse_factor
 from .iterative import SolverOptions, solve_iteratively
 
-#: The largest matrix that ``solver="auto"`` factorises, and that any solver does.
-AUTO_EXACT_SIZE, MAX_EXACT_SIZE = 10_000, 30_000
+# The largest matrix that ``solver="auto"`` factorises.
+_AUTO_EXACT_SIZE = 10_000
 _BLOCK_CELLS = 2**19
 _N_PROBES = 64
 # Added, relative to the diagonal, where nothing else keeps H from being singular.
@@ -74,47 +74,6 @@ def apply(X: Matrix, V: Array) -> Array:
     return (X @ V.reshape(len(V), V.shape[1] * V.shape[2])).reshape(
         X.shape[0], *V.shape[1:]
     )
-
-
-def check_exact_size(size: int, remedy: str) -> None:
-    """Refuse to form a matrix that is too large to factorise."""
-    if size > MAX_EXACT_SIZE:
-        raise ValueError(
-            f"An exact Hessian would be {size} x {size} ({8 * size**2 / 1e9:.0f} GB), "
-            f"and the limit is {MAX_EXACT_SIZE}. Use {remedy}."
-        )
-
-
-def inverse_factor(matrix: Array) -> Array:
-    """Return the lower triangular T with TᵀT = matrix⁻¹.
-
-    It reads the upper triangle of `matrix`, and may overwrite it.
-    """
-    try:
-        return _inverse_factor(matrix)
-    except np.linalg.LinAlgError:
-        raise ValueError(
-            "The Hessian is singular to machine precision. Set damping to a small "
-            "positive number, such as 1e-6."
-        ) from None
-
-
-def _inverse_factor(matrix: Array) -> Array:
-    n = len(matrix)
-    if n > 2048:
-        factor = cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
-        return lapack.dtrtri(factor, lower=1, overwrite_c=1)[0]
-    # SciPy's wheels have their own BLAS threads, which fight NumPy's for about 0.1 s
-    # after a switch. That is longer than a small matrix takes by halves in NumPy.
-    if n <= 64:
-        return np.linalg.inv(np.linalg.cholesky(matrix.T))
-    a, b = slice(n // 2), slice(n // 2, n)
-    T = np.zeros_like(matrix)
-    T[a, a] = _inverse_factor(matrix[a, a])
-    coupling = T[a, a] @ matrix[a, b]
-    T[b, b] = _inverse_factor(matrix[b, b] - coupling.T @ coupling)
-    T[b, a] = -T[b, b] @ (coupling.T @ T[a, a])
-    return T
 
 
 def _blocks(n: int, width: int) -> list[slice]:
@@ -355,7 +314,7 @@ def invert(objective: Objective, options: SolverOptions, seed: int) -> InverseHe
     if options.solver == "exact":
         check_exact_size(size, 'solver="cg"')
     is_exact = options.solver == "exact" or (
-        options.solver == "auto" and size <= AUTO_EXACT_SIZE
+        options.solver == "auto" and size <= _AUTO_EXACT_SIZE
     )
     if is_exact and size < ridge.size:
         return Dual(X, root, ridge, objective.free_intercept)

@@ -57,18 +57,13 @@ class NetworkEngine(Engine):
             batches.append(
                 [
                     Flat(p.flatten())
-                    if isinstance(p, Outer) and not p.is_rank_one
+                    if isinstance(p, Outer) and not p.is_compact
                     else p
                     for p in probes
                 ]
             )
             explained.append(own)
-        return stack(explained), [
-            joined(parts)
-            if isinstance(parts[0], Outer)
-            else Flat(stack([part.flatten() for part in parts]))
-            for parts in zip(*batches, strict=True)
-        ]
+        return stack(explained), list(map(_join, zip(*batches, strict=True)))
 
     def _tiles(self, term: Term, probes: list[Probe]) -> Iterator[Array]:
         for batch in term.training:
@@ -142,3 +137,11 @@ class NetworkEngine(Engine):
                 ]
             )
         return np.sum(terms, axis=0)
+
+
+def _join(probes: Sequence[Probe]) -> Probe:
+    """Join batches of queries, as factors if all have as many positions."""
+    positions = {p.deltas.shape[1] if isinstance(p, Outer) else 0 for p in probes}
+    if len(positions) == 1 and 0 not in positions:
+        return joined(probes)
+    return Flat(stack([probe.flatten() for probe in probes]))

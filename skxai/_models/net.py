@@ -55,6 +55,17 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.detach().to("cpu", dtype).numpy()
 
 
+def matmul(A: Array, B: Array) -> Array:
+    """Multiply arrays on torch's threads.
+
+    NumPy's threads spin for a while after each product, as torch's do. Where the two
+    take turns they starve each other, and run at half the speed of a single thread.
+    """
+    dtype = np.result_type(A, B)
+    a, b = (torch.from_numpy(np.require(x, dtype, "W")) for x in (A, B))
+    return (a @ b).numpy()
+
+
 def _channels_last(_: str, tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 

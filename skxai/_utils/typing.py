@@ -1,5 +1,6 @@
 """Names for the kinds of data that pass through skxai."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -11,3 +12,5 @@ Matrix: TypeAlias = Any
 Rows: TypeAlias = Any
 #: A scikit-learn estimator or a skorch net.
 Estimator: TypeAlias = Any
+#: `numpy.matmul`, or the same product on another library's threads.
+Matmul: TypeAlias = Callable[[Array, Array], Array]

@@ -4,10 +4,19 @@ from ..._utils.typing import Rows
 from ..base import Model
 from ..wrappers import is_net
 from .base import LayerChoice, Network, Pass
-from .blocks import Lookup, Outer
+from .blocks import Lookup, Outer, prefers_factors
 from .dense import NumpyNetwork, is_numpy_network
 
-__all__ = ["LayerChoice", "Lookup", "Network", "Outer", "Pass", "is_network", "network"]
+__all__ = [
+    "LayerChoice",
+    "Lookup",
+    "Network",
+    "Outer",
+    "Pass",
+    "is_network",
+    "network",
+    "prefers_factors",
+]
 
 
 def is_network(model: Model) -> bool:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._utils.rows import n_rows, take
-from ..._utils.typing import Array, Rows
+from ..._utils.typing import Array, Matmul, Rows
 from ..base import Model
-from ..net import Batch, NetModel, to_numpy
+from ..net import Batch, NetModel, matmul, to_numpy
 from .base import LayerChoice, choose
 from .blocks import Lookup, Outer
 from .taps import Tap, Tapping
@@ -25,6 +25,7 @@ class TorchNetwork:
     def __init__(self, model: NetModel, inputs: Rows, layers: LayerChoice) -> None:
         self.net = model
         self.model: Model = model
+        self.matmul: Matmul = matmul
         self.names: list[str] = []
         # Which axis of a layer holds the rows shows when the batch size changes.
         small, large = (
@@ -265,7 +266,7 @@ class TorchPass:
         for tap, a, d in self.factors(self._tensor(seed)):
             deltas = to_numpy(d)
             if not tap.is_lookup:
-                yield Outer(to_numpy(a).reshape(-1, a.shape[2]), deltas)
+                yield Outer(to_numpy(a).reshape(-1, a.shape[2]), deltas, matmul)
                 continue
             tokens = a.flatten().cpu().numpy()
             kept = np.flatnonzero(tokens >= 0)
@@ -275,4 +276,5 @@ class TorchPass:
                     (np.ones(len(kept), deltas.dtype), (kept, tokens[kept])), shape
                 ),
                 deltas,
+                matmul,
             )

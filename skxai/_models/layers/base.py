@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeAlias
 
-from ..._utils.typing import Array, Rows
+from ..._utils.typing import Array, Matmul, Rows
 from ..base import Model
 from .blocks import Outer
 
@@ -34,6 +34,7 @@ class Network(Protocol):
     """Some layers of a model."""
 
     model: Model
+    matmul: Matmul
     #: The layers' names, and their (inputs, outputs) shapes, bias included.
     names: list[str]
     shapes: list[tuple[int, int]]

@@ -9,10 +9,18 @@ from scipy import sparse
 from ..._kernels import inner, paired_inner
 from ..._utils.blocks import runs
 from ..._utils.rows import dense
-from ..._utils.typing import Array, Matrix
+from ..._utils.typing import Array, Matmul, Matrix
 
 # Per-row gradients are built in pieces of this many numbers, and dropped after use.
 _FLAT_CELLS = 2**23
+
+
+def prefers_factors(n_inputs: int, n_outputs: int, positions: int) -> bool:
+    """Tell whether dot products cost less between positions than between gradients."""
+    return (
+        positions == 1
+        or positions**2 * (n_inputs + n_outputs) <= 2 * n_inputs * n_outputs
+    )
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Outer:
     inputs: Matrix
     #: (rows, positions, n_outputs) gradients by the layer's output.
     deltas: Array
+    matmul: Matmul = np.matmul
 
     def __len__(self) -> int:
         return len(self.deltas)
@@ -40,6 +49,11 @@ class Outer:
     def is_rank_one(self) -> bool:
         """Whether each row's gradient is a single outer product."""
         return self.deltas.shape[1] == 1
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether the factors are the best form to keep the gradients in."""
+        return prefers_factors(self.inputs.shape[1], *self.deltas.shape[:0:-1])
 
     def take(self, rows: slice) -> Self:
         """Select a run of rows."""
@@ -57,7 +71,11 @@ class Outer:
             .reshape(len(self), self.deltas.shape[1], -1)
             .swapaxes(1, 2)
         )
-        outer = inputs * self.deltas if self.is_rank_one else inputs @ self.deltas
+        outer = (
+            inputs * self.deltas
+            if self.is_rank_one
+            else self.matmul(inputs, self.deltas)
+        )
         return outer.reshape(len(self), -1)
 
     def pieces(self) -> list[slice]:
@@ -72,30 +90,47 @@ class Outer:
             )
             return np.array(
                 [
-                    paired_inner(self.inputs @ matrix, self.deltas[:, 0])
+                    paired_inner(
+                        inner(self.inputs, matrix.T, self.matmul), self.deltas[:, 0]
+                    )
                     for matrix in matrices
                 ]
             )
         return np.hstack(
-            [inner(vectors, self.take(rows).flatten()) for rows in self.pieces()]
+            [
+                inner(vectors, self.take(rows).flatten(), self.matmul)
+                for rows in self.pieces()
+            ]
         )
 
     def combine(self, weights: Array) -> Array:
         """Return (sums, parameters) sums of the gradients, by (sums, rows) weights."""
         sums = [
-            self.inputs.T
-            @ (self.deltas * row[:, None, None]).reshape(-1, self.deltas.shape[2])
+            inner(
+                self.inputs.T,
+                (self.deltas * row[:, None, None]).reshape(-1, self.deltas.shape[2]).T,
+                self.matmul,
+            )
             for row in weights
         ]
         return np.reshape(sums, (len(weights), -1))
 
     def products(self, other: "Outer") -> Array:
         """Return the dot product of each of these gradients with each of `other`."""
-        if not (self.is_rank_one and other.is_rank_one):
+        if not other.is_compact:
             return other.project(self.flatten())
-        products = inner(self.deltas[:, 0], other.deltas[:, 0])
-        products *= inner(self.inputs, other.inputs)
-        return products
+        (n, own, width), (m, others, _) = self.deltas.shape, other.deltas.shape
+        if len(pieces := runs(m, _FLAT_CELLS // (n * own * others))) > 1:
+            return np.hstack([self.products(other.take(rows)) for rows in pieces])
+        products = inner(
+            self.deltas.reshape(-1, width), other.deltas.reshape(-1, width), self.matmul
+        )
+        products *= inner(self.inputs, other.inputs, self.matmul)
+        return (
+            products
+            if own == others == 1
+            else products.reshape(n, own, m, others).sum(axis=(1, 3))
+        )
 
     def paired_products(self, other: "Outer") -> Array:
         """Return the dot product of each gradient with the same row's in `other`."""
@@ -103,6 +138,11 @@ class Outer:
             return paired_inner(self.deltas[:, 0], other.deltas[:, 0]) * paired_inner(
                 self.inputs, other.inputs
             )
+        if self.is_compact:
+            a, b = (x.inputs.reshape(*x.deltas.shape[:2], -1) for x in (self, other))
+            return (
+                (a @ b.swapaxes(1, 2)) * (self.deltas @ other.deltas.swapaxes(1, 2))
+            ).sum(axis=(1, 2))
         return np.concatenate(
             [
                 paired_inner(self.take(rows).flatten(), other.take(rows).flatten())
@@ -114,6 +154,10 @@ class Outer:
 @dataclass(frozen=True)
 class Lookup(Outer):
     """An embedding, whose sparse inputs have at most one entry at each position."""
+
+    @property
+    def is_compact(self) -> bool:
+        return self.is_rank_one
 
     def flatten(self) -> Matrix:
         entries, (n, positions, width) = self.inputs.tocoo(), self.deltas.shape

@@ -10,7 +10,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from ..._utils.blocks import runs
 from ..._utils.rows import dense, stack
-from ..._utils.typing import Array, Estimator, Matrix, Rows
+from ..._utils.typing import Array, Estimator, Matmul, Matrix, Rows
 from ..base import Model, per_class
 from ..dense import DenseNetwork, dense_network
 from .base import LayerChoice, choose
@@ -42,6 +42,7 @@ class NumpyNetwork:
             )
         if stacked.one_vs_rest:
             raise ValueError(f"A one-vs-rest {model.name} is not supported.")
+        self.matmul: Matmul = np.matmul
         self.model, self.stacked = model, stacked
         self.is_exp = getattr(estimator, "out_activation_", None) == "exp"
         self.bias_width = int(getattr(estimator, "fit_intercept", True))
