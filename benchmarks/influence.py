@@ -182,7 +182,7 @@ def boostin(X, y, queries, labels):
 
 
 def trees(data):
-    """Drop in the predicted probability without a query's top 1% of rows, 30 queries"""
+    """Drop in the predicted probability without a query's top 1% of rows, 50 queries"""
     for name, (X, y) in [("Spambase", spambase(data)), ("Adult", adult(data))]:
         X, y, queries = X[:3000], y[:3000], X[3000:3100]
         for model in (
@@ -192,14 +192,9 @@ def trees(data):
         ):
             labels = model.set_params(random_state=0).fit(X, y).predict(queries)
             methods = {
-                f"skxai, {target}": common.timed(
-                    lambda: (
-                        InfluenceExplainer(model, target=target)
-                        .fit(X, y)
-                        .transform(queries)
-                    )
+                "skxai": common.timed(
+                    lambda: InfluenceExplainer(model).fit(X, y).transform(queries)
                 )
-                for target in ("output", "loss")
             }
             if (
                 isinstance(model, GradientBoostingClassifier)
@@ -212,12 +207,12 @@ def trees(data):
             )
             for method, (seconds, scores) in methods.items():
                 removals, which = np.unique(
-                    np.argsort(-scores[:30])[:, :30], axis=0, return_inverse=True
+                    np.argsort(-scores[:50])[:, :30], axis=0, return_inverse=True
                 )
                 after = refits(clone(model), X, y, removals, queries, labels)[
-                    which, range(30)
+                    which, range(50)
                 ]
-                before = margins(model, queries, labels)[:30]
+                before = margins(model, queries, labels)[:50]
                 yield {
                     "data": name,
                     "model": type(model).__name__,

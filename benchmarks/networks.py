@@ -201,7 +201,7 @@ def tracin(data):
                 common.timed(
                     lambda: peer(batch_size=batch, **shared).influence(asked).numpy(), 1
                 )
-                for batch in (100, 500)
+                for batch in (100, 250)
             ),
             key=lambda run: run[0],
         )

@@ -80,29 +80,11 @@ def test_removing_supporters_hurts_more_than_removing_random_rows(estimator):
     assert top > random + 0.05
 
 
-@pytest.mark.parametrize(
-    "estimator",
-    [
-        ensemble.GradientBoostingRegressor(
-            n_estimators=1, max_depth=1, learning_rate=0.5, init="zero"
-        ),
-        ensemble.HistGradientBoostingRegressor(
-            max_iter=1, max_depth=1, learning_rate=1
-        ),
-    ],
-)
-def test_one_stump_matches_refits_exactly(estimator):
-    side = (X[:60, :1] > 0).astype(float)
-    y, s = numbers[:60], weights[:60]
-    explainer = InfluenceExplainer(estimator).fit(side, y, s)
-    real = [
-        explainer.estimator_.predict([[0], [1]])
-        - clone(estimator)
-        .fit(*(np.delete(a, i, 0) for a in (side, y, s)))
-        .predict([[0], [1]])
-        for i in range(10)
-    ]
-    assert_allclose(explainer.transform([[0], [1]]).T[:10], real, atol=1e-6)
+@each([BOOSTERS[1], BOOSTERS[4]])
+def test_a_boosted_regressors_scores_sum_to_its_prediction(estimator):
+    explainer = InfluenceExplainer(estimator).fit(X, numbers, weights)
+    total = explainer.transform(queries).sum(axis=1) + np.average(numbers, 0, weights)
+    assert_allclose(total, explainer.estimator_.predict(queries), atol=1e-5)
 
 
 @pytest.mark.parametrize("target", ["output", "loss"])

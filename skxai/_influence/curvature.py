@@ -27,6 +27,8 @@ _DENSE_DAMPING, _SHARED_DAMPING, _GAUSS_NEWTON_DAMPING = 0.2, 0.03, 2.0
 # Whitening the deltas magnifies directions in which a retrained net would not agree,
 # so their factor is damped this many times more than the inputs'.
 _DELTA_DAMPING = 100
+# A norm layer can do little that the layer before it cannot, which is counted already.
+_NORM_STIFFNESS = 10
 
 
 class Curvature:
@@ -105,6 +107,9 @@ class _Factor:
 class Kronecker(Curvature):
     """Each layer's curvature as inputs' moments ⊗ deltas' moments (K-FAC).
 
+    Both moments are summed over a row's positions, which takes its pixels or tokens
+    to move together. Taking them as independent would let early layers dominate.
+
     A classifier's rows count by √(1 - p) where the loss has 1 - p. Removing a row
     from a net does more than the nearly zero gradient at its end of training says,
     and this ranks rows better, at the price of real units.
@@ -138,8 +143,9 @@ class Kronecker(Curvature):
             ):
                 _, positions, width = block.deltas.shape
                 each = np.repeat(weights, positions)
+                stiffness = _NORM_STIFFNESS if block.inputs.shape[1] == 1 else 1
                 by_inputs.add(
-                    block.inputs, each / positions, one_hot=isinstance(block, Lookup)
+                    block.inputs, each * stiffness, one_hot=isinstance(block, Lookup)
                 )
                 by_deltas.add(block.deltas.reshape(-1, width), each)
         for (by_inputs, by_deltas), positions in zip(

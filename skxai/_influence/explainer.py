@@ -52,7 +52,7 @@ class InfluenceExplainer(RetrainingExplainer):
         without the row minus its loss with it.
     leverage : bool, default=True
         Whether a row's curvature leaves with it. False gives the classic formula,
-        which underrates the most influential rows. Forests and nets ignore it.
+        which underrates the most influential rows. Trees and nets ignore it.
     solver : {"auto", "exact", "cg", "lissa", "kfac"}, default="auto"
         How to invert the Hessian, or a net's Gauss-Newton matrix. ``"exact"``
         factorises it, or its dual if that is smaller. Conjugate gradients and LiSSA
@@ -216,9 +216,7 @@ class InfluenceExplainer(RetrainingExplainer):
         if isinstance(model.estimator, FORESTS):
             self._set_engine(ForestEngine(*rows, target=self.target))
         elif isinstance(model.estimator, BOOSTERS):
-            self._set_engine(
-                BoostingEngine(*rows, target=self.target, leverage=self.leverage)
-            )
+            self._set_engine(BoostingEngine(*rows, target=self.target))
         else:
             self._set_engine(
                 ConvexEngine(
@@ -273,7 +271,7 @@ class InfluenceExplainer(RetrainingExplainer):
         )
 
     def parameter_influence(self, rows: Any = None) -> Array:
-        """Return a linear model's parameters with a training row, minus those without it.
+        """Return a linear model's weights with a training row, minus those without it.
 
         Parameters
         ----------

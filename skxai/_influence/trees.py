@@ -10,7 +10,7 @@ from sklearn.utils import compute_sample_weight
 
 from .._kernels import inner
 from .._models import Model
-from .._models.base import log_odds, log_odds_gradient, per_class
+from .._models.base import log_odds, per_class
 from .._models.trees import Booster, Forest, parents
 from .._utils.blocks import tiles
 from .._utils.typing import Array, Matrix, Rows
@@ -179,11 +179,15 @@ class ForestEngine(_LeafEngine):
 
 
 class BoostingEngine(_LeafEngine):
-    """Sums how much a row moves each leaf that it shares with the query.
+    """Sums a row's share of each leaf that it has in common with the query.
 
     A leaf's value is -rate G / (H + ridge), from the sums of its rows' gradients and
-    curvatures. As in BoostIn (Brophy, Hammoudeh and Lowd 2023), later trees are not
-    allowed to make up for a change in earlier ones.
+    curvatures, so row i's share is its own g in place of G. That predicts retraining
+    better than the leaf's change without the row, which overlooks the splits.
+
+    Later trees make up for a change in earlier ones once a query is well classified.
+    So, as in BoostIn (Brophy, Hammoudeh and Lowd 2023), each tree counts by the
+    slope of the query's loss at its stage. A regressor's output counts all alike.
     """
 
     def __init__(
@@ -194,7 +198,6 @@ class BoostingEngine(_LeafEngine):
         weights: Array,
         *,
         target: str,
-        leverage: bool,
     ) -> None:
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
         self._booster = booster = Booster(model)
@@ -221,29 +224,16 @@ class BoostingEngine(_LeafEngine):
             if k == 0:
                 derivatives = booster.derivatives(outputs, targets)
             g, h = (weights * d[:, k] for d in derivatives)
-            G, H = (
-                np.bincount(leaves, g),
-                np.bincount(leaves, h) + booster.ridge + 1e-12,
-            )
-            rest = H[leaves] - h
-            value = (-G / H)[leaves]
-            moves = -(g + value * h) / (
-                np.maximum(rest, 1e-12) if leverage else H[leaves]
-            )
-            # A leaf of one row would vanish with it.
-            self._moves[t] = booster.rate * np.where(
-                rest > 1e-6 * H[leaves], moves, value
-            )
+            H = (np.bincount(leaves, h) + booster.ridge + 1e-12)[leaves]
+            self._moves[t] = -booster.rate * g / H
         self._outputs = outputs
         self._by_leaf = _by_leaf(self._leaves, self._moves, booster.sizes)
-        quantity = (
-            "loss"
-            if self._on_loss
-            else "log-odds"
-            if model.is_classifier
-            else "prediction"
-        )
-        self.units = f"change in {quantity}, summed over trees"
+        self.units = "share of the prediction"
+        if self._on_loss or model.is_classifier:
+            self.units = (
+                f"influence on the {'loss' if self._on_loss else 'log-odds'}, for "
+                "ranking only"
+            )
         self.query_bytes = 60 * len(self._leaves)
 
     def _replay(self, start: Array, leaves: Array) -> Iterator[tuple[int, Array]]:
@@ -259,20 +249,17 @@ class BoostingEngine(_LeafEngine):
         """Return the (trees, queries) worth of a unit added to each query's leaf."""
         booster, n_outputs = self._booster, self._booster.n_outputs
         directions = np.empty(leaves.shape)
+        by_stage = self._on_loss or self._model.is_classifier
         for t, outputs in self._replay(start, leaves):
-            if self._on_loss and t % n_outputs == 0:
+            if by_stage and t % n_outputs == 0:
                 directions[t : t + n_outputs] = -booster.derivatives(outputs, targets)[
                     0
                 ].T
         if self._on_loss:
             return directions
-        if not self._model.is_classifier:
-            final = booster.prediction_slope(outputs)
-        elif n_outputs == 1:
-            final = booster.logit_scale * (2.0 * targets[:, None] - 1)
-        else:
-            final = log_odds_gradient(outputs, targets)
-        return np.tile(final.T, (len(leaves) // n_outputs, 1))
+        if by_stage:
+            return directions / np.maximum(np.abs(directions).mean(axis=0), 1e-300)
+        return np.tile(booster.prediction_slope(outputs).T, (len(leaves), 1))
 
     def _tiles(self, inputs: Rows, targets: Array) -> Iterator[Array]:
         start, leaves = self._booster.run(inputs)

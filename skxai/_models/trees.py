@@ -111,11 +111,6 @@ class Booster:
             )  # such trees are grown on the gradient alone
         return gradient.reshape(outputs.shape), hessian.reshape(outputs.shape)
 
-    @property
-    def logit_scale(self) -> float:
-        """The log-odds in a unit of a binary classifier's output."""
-        return 2 if self.estimator.loss == "exponential" else 1
-
     def prediction_slope(self, outputs: Array) -> Array:
         """Return the derivative of a regressor's prediction by its output."""
         is_log = self.estimator.loss in ("poisson", "gamma")
