@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
-from skxai import InfluenceExplainer, KSDExplainer
+from skxai import InfluenceExplainer, KSDExplainer, PrototypeSelector
 
 X, y = load_digits(return_X_y=True)
 X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
@@ -30,12 +30,25 @@ print(f"True digits: {y_test[chosen]}, predicted: {model.predict(X_test[chosen])
 # Which training rows does the model treat like these? And without which would it
 # decide otherwise?
 
-_, axes = plt.subplots(1, 2, figsize=(14, 5), width_ratios=[4, 7], layout="constrained")
-for Explainer, ax in zip([KSDExplainer, InfluenceExplainer], axes, strict=True):
+_, axes = plt.subplot_mosaic(
+    [["stein", "influence"], ["summary", "summary"]],
+    figsize=(14, 9),
+    width_ratios=[4, 7],
+    height_ratios=[5, 4],
+    layout="constrained",
+)
+for name, Explainer in {"stein": KSDExplainer, "influence": InfluenceExplainer}.items():
     why = Explainer(model, top_k=3).fit(X_train, y_train).explain(X_test[chosen])
     print(f"{Explainer.__name__}, scored by {why.units}")
     print(why.to_frame().iloc[:, :7].to_string(index=False), end="\n\n")
-    why.plot(image_shape=(8, 8), ax=ax)
+    why.plot(image_shape=(8, 8), ax=axes[name])
+
+# %%
+# Which rows sum up the data, and which does that summary miss?
+
+summary = PrototypeSelector(10, 10).fit(X_train, y_train)
+print(f"Ten prototypes alone classify {summary.score(X_test, y_test):.0%} correctly.")
+summary.plot(image_shape=(8, 8), ax=axes["summary"])
 
 plt.savefig("quickstart.png", dpi=100)
 print("Saved quickstart.png")

@@ -29,8 +29,8 @@ from ._models.wrappers import (
     weight_params,
 )
 from ._results import ExampleExplanation
-from ._utils.blocks import map_blocks, rows_that_fit
-from ._utils.rows import as_rows, is_dataset, n_rows, take
+from ._utils.blocks import join_blocks, map_blocks, rows_that_fit
+from ._utils.rows import as_rows, is_dataset, n_rows, not_empty, take
 from ._utils.sklearn_private import (
     HasMethods,
     Interval,
@@ -137,7 +137,9 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
         self._is_fitted = False
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         self._check_columns(X, reset=True)
-        if is_fitted(self.estimator):
+        if self.estimator is None:
+            self.estimator_ = None
+        elif is_fitted(self.estimator):
             self.estimator_ = snapshot(self.estimator)
         else:
             check_trainable(self.estimator)
@@ -232,7 +234,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "None."
             )
         self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
-        self._model, inputs = adapt(self.estimator_, _not_empty(X), self.batch_size)
+        self._model, inputs = adapt(self.estimator_, not_empty(X), self.batch_size)
         self._check_model(self._model)
         targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)
         self.X_train_, self.y_train_ = X, self._model.decode(targets)
@@ -278,7 +280,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         X = as_rows(X)
         self._check_columns(X, reset=False)
         targets = None if y is None else self._encode(y, X)
-        return self._model.prepare(_not_empty(X)), targets
+        return self._model.prepare(not_empty(X)), targets
 
     def _map_rows(
         self,
@@ -313,10 +315,10 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         """
         inputs, targets = self._prepare(X, y)
         blocks = self._map_rows(self._all_scores, inputs, targets, "transform")
-        return _join(blocks, n_rows(inputs), axis=0)
+        return join_blocks(blocks, n_rows(inputs), axis=0)
 
     def _all_scores(self, inputs: Rows, targets: Array | None) -> Array:
-        return _join(
+        return join_blocks(
             self._score_tiles(inputs, targets)[1], self._n_features_out, axis=1
         )
 
@@ -378,24 +380,3 @@ def _frozen(model: Any) -> Any:
     return (
         FrozenEstimator(thaw(model)) if is_fitted(model) else clone(model, safe=False)
     )
-
-
-def _join(blocks: Iterable[Array], length: int, *, axis: int) -> Array:
-    """Concatenate blocks as they come, so that none is held twice."""
-    result, start = np.empty(0), 0
-    for block in blocks:
-        if block.shape[axis] == length:
-            result = block
-            continue
-        if not start:
-            shape = (len(block), length) if axis else (length, block.shape[1])
-            result = np.empty(shape, block.dtype)
-        run = slice(start, start := start + block.shape[axis])
-        result[(slice(None), run) if axis else run] = block
-    return result
-
-
-def _not_empty(X: Rows) -> Rows:
-    if not n_rows(X):
-        raise ValueError("X has no rows.")
-    return X

@@ -1,12 +1,19 @@
 """Kernels and bandwidths: arrays in, arrays out."""
 
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
 import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import safe_sparse_dot
 
+from ._utils.blocks import runs
+from ._utils.rows import spaced
 from ._utils.typing import Array, Matmul, Matrix
 
 KERNELS = {"rbf", "imq", "linear"}
+_TILE = 512
 
 
 def inner(A: Matrix, B: Matrix, matmul: Matmul = np.matmul) -> Array:
@@ -48,3 +55,84 @@ def median_squared_distance(X: Matrix) -> float:
     distances = squared_distances(inner(X, X), norms, norms)
     distances = distances[distances > 1e-12 * distances.max()]
     return float(np.median(distances)) if distances.size else 1.0
+
+
+def has_empty_unit_rows(X: Matrix) -> bool:
+    """Tell whether some rows are all zero, and the rest have length 1.
+
+    TF-IDF makes such rows. An empty text is then nearer to any query than most real
+    matches are, unless it is given length 1 in a column of its own.
+    """
+    lengths = paired_inner(X, X)
+    return bool(not lengths.all() and np.allclose(lengths[lengths > 0], 1))
+
+
+class Cloud(NamedTuple):
+    """Points, with their squared norms."""
+
+    X: Matrix
+    norms: Array
+
+    @classmethod
+    def of(cls, X: Matrix) -> "Cloud":
+        """Compute the norms."""
+        return cls(X, paired_inner(X, X))
+
+    @property
+    def size(self) -> int:
+        """The number of points."""
+        return len(self.norms)
+
+    def take(self, rows: slice | Array | list[int]) -> "Cloud":
+        """Select points."""
+        return Cloud(self.X[rows], self.norms[rows])
+
+    def distances(self, other: "Cloud") -> Array:
+        """Return the squared distance from each point to each of `other`."""
+        return squared_distances(inner(self.X, other.X), self.norms, other.norms)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of `KERNELS`, with sums over it that never hold the whole matrix."""
+
+    name: str
+    gamma: float
+
+    def __call__(self, a: Cloud, b: Cloud) -> Array:
+        """Return the kernel between each of `a` and each of `b`."""
+        if self.name == "linear":
+            return inner(a.X, b.X)
+        return radial(self.name, a.distances(b), self.gamma)
+
+    def diagonal(self, a: Cloud) -> Array:
+        """Return the kernel between each point and itself."""
+        return a.norms if self.name == "linear" else np.ones_like(a.norms)
+
+    def times(self, a: Cloud, b: Cloud, weights: Array) -> Array:
+        """Return ``self(a, b) @ weights``."""
+        result = np.zeros((a.size, *weights.shape[1:]))
+        for rows in runs(a.size, _TILE):
+            own = a.take(rows)
+            for columns in runs(b.size, _TILE):
+                tile = self(own, b.take(columns))
+                result[rows] += tile @ weights[columns].astype(tile.dtype)
+        return result
+
+    def sums(self, a: Cloud, weights: Array) -> Array:
+        """Return ``self(a, a) @ weights``, in half the time."""
+        result, weights = np.zeros(a.size), weights.astype(a.norms.dtype)
+        parts = [(rows, a.take(rows)) for rows in runs(a.size, _TILE)]
+        for (rows, own), (columns, other) in combinations_with_replacement(parts, 2):
+            tile = self(own, other)
+            result[rows] += tile @ weights[columns]
+            if rows != columns:
+                result[columns] += weights[rows] @ tile
+        return result
+
+
+def make_kernel(name: str, gamma: float | str, X: Matrix) -> Kernel:
+    """Return a kernel. ``"auto"`` is 4 over the median squared distance in `X`."""
+    if isinstance(gamma, str):
+        gamma = 4 / median_squared_distance(X[spaced(X.shape[0], 500)])
+    return Kernel(name, float(gamma))

@@ -40,6 +40,10 @@ EXAMPLE_EXPLAINERS = [
     TracInExplainer,
     RepresenterExplainer,
 ]
+SELECTORS = [
+    *(skxai.PrototypeSelector(2, method=method) for method in ("auto", "mmd", "graph")),
+    skxai.GraphInfluenceSelector(2),
+]
 X, y = blobs()
 
 
@@ -69,7 +73,7 @@ def expected_failures(estimator):
 
 
 @parametrize_with_checks(
-    [cls(LogisticRegression()) for cls in EXAMPLE_EXPLAINERS],
+    [cls(LogisticRegression()) for cls in EXAMPLE_EXPLAINERS] + SELECTORS,
     expected_failed_checks=expected_failures,
 )
 def test_scikit_learn_checks(estimator, check):

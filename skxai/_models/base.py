@@ -1,6 +1,6 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import joblib
@@ -211,3 +211,10 @@ def per_class(decision: Array) -> Array:
     if decision.shape[1] > 1:
         return decision
     return np.hstack([np.zeros_like(decision), decision])
+
+
+def check_layer(layer: str, names: Iterable[str], model_name: str) -> None:
+    """Refuse a layer that the model does not have."""
+    known = ["input", "last", *names]
+    if layer not in known:
+        raise ValueError(f"{model_name} has no layer {layer!r}. Choose from {known}.")

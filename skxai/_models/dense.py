@@ -9,8 +9,8 @@ from sklearn.neural_network import MLPClassifier
 
 from .._utils.rows import dense, n_rows, spaced, take
 from .._utils.sklearn_private import ACTIVATIONS, DERIVATIVES, LinearClassifierMixin
-from .._utils.typing import Array, Matrix, Rows
-from .base import Model, per_class
+from .._utils.typing import Array, Estimator, Matrix, Rows
+from .base import Model, check_layer, per_class
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,25 @@ class DenseNetwork:
     activation: str = "identity"
     #: Whether probabilities are normalised sigmoids of the outputs, not their softmax.
     one_vs_rest: bool = False
+
+    @classmethod
+    def of_mlp(cls, mlp: Estimator) -> "DenseNetwork":
+        """Read one of scikit-learn's MLPs."""
+        return cls(mlp.coefs_, mlp.intercepts_, mlp.activation)
+
+    @property
+    def hidden(self) -> list[str]:
+        """The names of the hidden layers."""
+        return [f"hidden_{depth}" for depth in range(1, len(self.weights))]
+
+    def depth(self, layer: str, model_name: str) -> int:
+        """Return the position of a named layer in the result of `forward`."""
+        check_layer(layer, self.hidden, model_name)
+        return (
+            len(self.hidden)
+            if layer == "last"
+            else ["input", *self.hidden].index(layer)
+        )
 
     def forward(self, X: Matrix) -> list[Matrix]:
         """Return the input of each layer, then the outputs."""
@@ -49,9 +68,7 @@ def dense_network(model: Model, inputs: Rows) -> DenseNetwork | None:
     """Return the classifier as a `DenseNetwork`, if one gives its probabilities."""
     estimator = model.estimator
     if isinstance(estimator, MLPClassifier):
-        network = DenseNetwork(
-            estimator.coefs_, estimator.intercepts_, estimator.activation
-        )
+        network = DenseNetwork.of_mlp(estimator)
     elif isinstance(estimator, LinearClassifierMixin):
         weight = np.atleast_2d(dense(estimator.coef_)).T
         network = DenseNetwork([weight], [estimator.intercept_])

@@ -11,7 +11,7 @@ from .._utils.optional import require
 from .._utils.rows import take
 from .._utils.typing import Array, Rows
 from . import display
-from .drawing import Line, draw_images, draw_table
+from .drawing import NEUTRAL, OPPOSES, SUPPORTS, Group, Line, View, draw
 from .markup import html_table, html_text, text_table
 
 _NO_SUPPORT = "no training row supports this prediction"
@@ -139,14 +139,20 @@ class ExampleExplanation:
         raw = raw.rename(columns={name: f"{name}_raw" for name in table.columns})
         return pd.concat([table, raw.iloc[slot].reset_index(drop=True)], axis=1)
 
-    def _lines(self, query: int) -> list[Line]:
+    def _lines(self, query: int, position: int = 0) -> list[Line]:
+        """Return the lines of a query, drawn from `position`, and of its rows."""
         query_names, row_names = self._names()
-        head = f"query {display.cell(query_names[query], 20)}"
-        return [Line(head, display.cell(self.labels[query], 20), None, query)] + [
+        name, label = (
+            f"query {display.cell(query_names[query], 20)}",
+            display.cell(self.labels[query], 20),
+        )
+        return [Line(name, label, "", 0, NEUTRAL, position)] + [
             Line(
                 f"row {display.cell(row_names[entry.slot], 20)}",
                 display.cell(self._row_labels[entry.slot], 20),
+                f"{entry.score:+.3g}",
                 entry.score,
+                SUPPORTS if entry.score > 0 else OPPOSES,
                 entry.slot,
             )
             for entry in self._entries(query)
@@ -186,25 +192,18 @@ class ExampleExplanation:
             if queries is None
             else everything[np.atleast_1d(queries)]
         )
-        shown = take(self.queries, chosen)
-        groups = [self._lines(query) for query in chosen]
-        notes = [_NO_SUPPORT * bool(self.scores[query, 0] <= 0) for query in chosen]
-        images = [
-            display.pictures(X, image_shape, channel_axis) for X in (shown, self._rows)
+        groups = [
+            Group(
+                self._lines(query, len(self._positions) + i),
+                note=_NO_SUPPORT * bool(self.scores[query, 0] <= 0),
+            )
+            for i, query in enumerate(chosen)
         ]
-        if images[0] is not None and images[1] is not None:
-            return draw_images(groups, notes, images[0], images[1], self.units, ax)
-        tables = [display.columns(X) for X in (shown, self._rows)]
-        if tables[0].keys() != tables[1].keys():
-            tables = [{"": display.summaries(X, 200)} for X in (shown, self._rows)]
-        if columns is not None:
-            if unknown := set(columns) - tables[0].keys():
-                raise ValueError(
-                    f"There is no column {unknown.pop()!r}. "
-                    f"Choose from {list(tables[0])}."
-                )
-            tables = [{name: table[name] for name in columns} for table in tables]
-        return draw_table(groups, notes, tables[0], tables[1], self.units, ax)
+        parts, view = (
+            [self._rows, take(self.queries, chosen)],
+            View(columns, image_shape, channel_axis),
+        )
+        return draw(groups, parts, view, "score", f"Scores: {self.units}", ax)
 
     def _tables(self, width: int) -> Iterator[list[list[str]]]:
         """Yield the printed cells for each of the first queries."""
@@ -214,7 +213,7 @@ class ExampleExplanation:
             slots = np.array([line.position for line in lines], dtype=np.intp)
             content = display.summaries(take(self._rows, slots), width) if lines else []
             cells = [[head.name, head.label, "score", own]] + [
-                [line.name, line.label, f"{line.score:+.3g}", text]
+                [line.name, line.label, line.score_text, text]
                 for line, text in zip(lines, content, strict=True)
             ]
             if self.scores[query, 0] <= 0:

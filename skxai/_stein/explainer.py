@@ -11,7 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
-from .._kernels import KERNELS, paired_inner
+from .._kernels import KERNELS, has_empty_unit_rows, paired_inner
 from .._models import Model
 from .._models.gradients import Gradients, gradient_source
 from .._utils.blocks import tiles
@@ -146,8 +146,7 @@ class KSDExplainer(ExampleExplainer):
         self._center = None
         if self.kernel != "linear" and not self._is_sparse:
             self._center = features.mean(axis=0, dtype=np.float64).astype(self._dtype)
-        lengths = paired_inner(features, features)
-        self._marks_empty = not lengths.all() and np.allclose(lengths[lengths > 0], 1)
+        self._marks_empty = has_empty_unit_rows(features)
         self._misfit = paired_inner(rows.slopes, rows.slopes)
         z, s, projected = self._coordinates(rows)
         if self.gamma == "auto":
@@ -171,8 +170,6 @@ class KSDExplainer(ExampleExplainer):
         labels = rows.targets[:, None] == np.arange(rows.proba.shape[1])
         scores = [rows.slopes, rows.proba]
         if self._marks_empty:
-            # Among rows of length 1, as TF-IDF makes them, an empty text would be
-            # nearer to any query than most real matches. Give it length 1 too.
             labels = np.column_stack([labels, paired_inner(x, x) == 0])
             scores.append(np.zeros((len(labels), 1)))
         if self._center is not None:

@@ -1,12 +1,15 @@
 """Splitting work into blocks that fit in memory, and running them over joblib."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import numpy as np
 from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
+
+from .typing import Array
 
 T = TypeVar("T")
 
@@ -53,3 +56,18 @@ def map_blocks(
     if progress is None:
         return results
     return iter(tqdm(results, desc=progress, total=len(blocks), unit="block"))
+
+
+def join_blocks(blocks: Iterable[Array], length: int, *, axis: int) -> Array:
+    """Concatenate blocks as they come, so that none is held twice."""
+    result, start = np.empty(0), 0
+    for block in blocks:
+        if block.shape[axis] == length:
+            result = block
+            continue
+        if not start:
+            shape = (len(block), length) if axis else (length, block.shape[1])
+            result = np.empty(shape, block.dtype)
+        run = slice(start, start := start + block.shape[axis])
+        result[(slice(None), run) if axis else run] = block
+    return result

@@ -79,3 +79,10 @@ def stack(blocks: Sequence[Matrix], *, axis: int = 0) -> Matrix:
         join = sparse.hstack if axis else sparse.vstack
         return join([sparse.csr_array(block) for block in blocks], format="csr")
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=axis)
+
+
+def not_empty(X: Rows) -> Rows:
+    """Return `X`, which must have a row."""
+    if not n_rows(X):
+        raise ValueError("X has no rows.")
+    return X

@@ -8,10 +8,11 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from ..._utils.rows import take
-from ..._utils.typing import Array, Rows
+from ..._utils.rows import stack, take
+from ..._utils.typing import Array, Matrix, Rows
+from ..base import check_layer
 from ..net import Batch, NetModel, first_tensor, map_fields, to_numpy
-from .base import Gradients, check_layer
+from .base import Gradients
 
 _AFFINE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -81,16 +82,30 @@ class NetGradients:
             )
         return block._replace(features=sparse.csr_array(block.features), slopes=slopes)
 
-    def _differentiate(self, batch: Batch, targets: Array | None) -> Gradients:
+    def features(self, inputs: Rows) -> Matrix:
+        """Return the values at the layer, for any kind of net."""
+        if self.layer == "input" and sparse.issparse(inputs):
+            return inputs
+        blocks = []
+        for batch in self.model.batches(inputs):
+            with torch.no_grad():
+                output, leaves = self._forward(batch)
+            blocks.append(self._flat(tuple(leaves), len(output)))
+        return stack(blocks)
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """Return the output, and the values at the layer, where a graph starts."""
         leaves: list[Tensor] = []
+        if self.layer == "input":
+            return self.model.forward(
+                map_fields(partial(self._cut_input, leaves), batch)
+            ), leaves
+        return self.model.forward(batch, partial(self._hook, leaves)), leaves
+
+    def _differentiate(self, batch: Batch, targets: Array | None) -> Gradients:
         # Before the last layer there is no need to record a graph.
         with torch.set_grad_enabled(self.layer != "last"):
-            if self.layer == "input":
-                output = self.model.forward(
-                    map_fields(partial(self._cut_input, leaves), batch)
-                )
-            else:
-                output = self.model.forward(batch, partial(self._hook, leaves))
+            output, leaves = self._forward(batch)
             log_proba = self.model.log_proba(output)
             proba = self.model.check_proba(to_numpy(log_proba.exp()))
             if targets is None:

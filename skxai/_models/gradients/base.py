@@ -33,10 +33,3 @@ class GradientSource(Protocol):
 
     def __call__(self, inputs: Rows, targets: Array | None) -> Gradients:
         """Differentiate at `targets`, or else at the predicted classes."""
-
-
-def check_layer(layer: str, names: Iterable[str], model_name: str) -> None:
-    """Refuse a layer that the model does not have."""
-    known = ["input", "last", *names]
-    if layer not in known:
-        raise ValueError(f"{model_name} has no layer {layer!r}. Choose from {known}.")

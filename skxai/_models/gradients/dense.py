@@ -6,18 +6,16 @@ from scipy.special import expit
 from ..._utils.typing import Array, Rows
 from ..base import Model
 from ..dense import DenseNetwork
-from .base import Gradients, check_layer
+from .base import Gradients
 
 
 class DenseGradients:
     """Backpropagation in NumPy. The hidden layers are ``"hidden_1"`` and so on."""
 
     def __init__(self, model: Model, network: DenseNetwork, layer: str) -> None:
-        hidden = [f"hidden_{depth}" for depth in range(1, len(network.weights))]
-        check_layer(layer, hidden, model.name)
         self.model = model
         self.network = network
-        self.depth = len(hidden) if layer == "last" else ["input", *hidden].index(layer)
+        self.depth = network.depth(layer, model.name)
         weight = network.weights[self.depth].astype(np.float64)
         self.basis: Array | None
         self.basis, self._coordinates = np.linalg.qr(weight)

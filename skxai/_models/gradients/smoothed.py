@@ -2,16 +2,16 @@
 
 import numpy as np
 from scipy import sparse
-from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
 from sklearn.naive_bayes import CategoricalNB
 from sklearn.tree import BaseDecisionTree
 
 from ..._utils.blocks import rows_that_fit, runs
 from ..._utils.rows import dense, n_rows, stack
 from ..._utils.typing import Array, Estimator, Matrix, Rows
-from ..base import Model
+from ..base import Model, check_layer
+from ..holdout import Boosting, HistBoosting
 from ..wrappers import thaw
-from .base import Gradients, check_layer
+from .base import Gradients
 from .table import TableEmbedding
 
 _MIN_STEPS, _MAX_STEPS = 16, 64
@@ -25,9 +25,7 @@ _ROWS_PER_CALL = 2**15
 def is_tree_model(estimator: Estimator) -> bool:
     """Tell whether a model sees its inputs only through thresholds."""
     estimator = thaw(estimator)
-    trees = (
-        BaseDecisionTree | GradientBoostingClassifier | HistGradientBoostingClassifier
-    )
+    trees = BaseDecisionTree | Boosting | HistBoosting
     library = type(estimator).__module__.partition(".")[0]
     if isinstance(estimator, trees) or library in {"xgboost", "lightgbm", "catboost"}:
         return True
@@ -35,6 +33,19 @@ def is_tree_model(estimator: Estimator) -> bool:
         if (parts := getattr(estimator, name, None)) is not None:
             return all(map(is_tree_model, parts if name.endswith("s_") else [parts]))
     return False
+
+
+def embed_table(model: Model, inputs: Rows) -> TableEmbedding:
+    """Return the space in which to compare the rows that `model` receives."""
+    if len(getattr(inputs, "shape", ())) < 2:
+        raise ValueError(
+            f"{model.name} must receive a table. Put the step that turns text into "
+            "numbers before it in a Pipeline."
+        )
+    categorical = getattr(model.estimator, "is_categorical_", None)
+    if isinstance(model.estimator, CategoricalNB):
+        categorical = np.ones(inputs.shape[1], dtype=bool)
+    return TableEmbedding(inputs, categorical, rescale=is_tree_model(model.estimator))
 
 
 class SmoothedGradients:
@@ -46,17 +57,8 @@ class SmoothedGradients:
 
     def __init__(self, model: Model, inputs: Rows, layer: str, seed: int) -> None:
         check_layer(layer, [], model.name)
-        if len(getattr(inputs, "shape", ())) < 2:
-            raise ValueError(
-                f"{model.name} must receive a table to be differentiated. Put the "
-                "step that turns text into numbers before it in a Pipeline."
-            )
-        estimator, is_tree = model.estimator, is_tree_model(model.estimator)
-        categorical = getattr(estimator, "is_categorical_", None)
-        if isinstance(estimator, CategoricalNB):
-            categorical = np.ones(inputs.shape[1], dtype=bool)
-        self.model = model
-        self.table = TableEmbedding(inputs, categorical, rescale=is_tree)
+        self.model, self.table = model, embed_table(model, inputs)
+        is_tree = is_tree_model(model.estimator)
         steps = self._draw_steps(inputs, np.random.default_rng(seed))
         steps *= _TREE_STEP if is_tree else _SMOOTH_STEP
         self._steps = np.vstack([steps, -steps])

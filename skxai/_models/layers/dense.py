@@ -31,9 +31,7 @@ class NumpyNetwork:
     def __init__(self, model: Model, inputs: Rows, layers: LayerChoice) -> None:
         estimator = model.estimator
         if isinstance(estimator, MLPS):
-            stacked = DenseNetwork(
-                estimator.coefs_, estimator.intercepts_, estimator.activation
-            )
+            stacked = DenseNetwork.of_mlp(estimator)
         elif model.is_classifier:
             stacked = dense_network(model, inputs)  # type: ignore[assignment]
         else:
@@ -46,7 +44,7 @@ class NumpyNetwork:
         self.model, self.stacked = model, stacked
         self.is_exp = getattr(estimator, "out_activation_", None) == "exp"
         self.bias_width = int(getattr(estimator, "fit_intercept", True))
-        known = [*(f"hidden_{i}" for i in range(1, len(stacked.weights))), "output"]
+        known = [*stacked.hidden, "output"]
         self.names = choose(known, layers, model.name)
         self.depths = [known.index(name) for name in self.names]
         self.shapes = [
