@@ -245,6 +245,11 @@ def mislabels(data):
             (digits[:5000], digit[:5000]),
         ),
         ("Spambase", RandomForestClassifier(random_state=0), spambase(data)),
+        (
+            "MNIST",
+            RandomForestClassifier(random_state=0),
+            (digits[:5000], digit[:5000]),
+        ),
         ("Spambase", HistGradientBoostingClassifier(), spambase(data)),
         ("Adult", HistGradientBoostingClassifier(random_state=0), (census, income)),
     ]:

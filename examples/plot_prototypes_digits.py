@@ -27,7 +27,7 @@ ax.semilogx(gammas, -search.cv_results_["mean_test_score"], "o-")
 ax.set(xlabel="gamma", ylabel="distance to the nearest prototype")
 
 # %%
-# Each prototype is shown with the share of the digits that are nearest to it.
+# Each prototype is shown with the share of the data that it stands for.
 
 search.best_estimator_.plot()
 plt.show()

@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
-from skxai import InfluenceExplainer, KSDExplainer, PrototypeSelector
+import skxai
 
 X, y = load_digits(return_X_y=True)
 X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
@@ -37,16 +37,28 @@ _, axes = plt.subplot_mosaic(
     height_ratios=[5, 4],
     layout="constrained",
 )
-for name, Explainer in {"stein": KSDExplainer, "influence": InfluenceExplainer}.items():
+for name, Explainer in {
+    "stein": skxai.KSDExplainer,
+    "influence": skxai.InfluenceExplainer,
+}.items():
     why = Explainer(model, top_k=3).fit(X_train, y_train).explain(X_test[chosen])
     print(f"{Explainer.__name__}, scored by {why.units}")
     print(why.to_frame().iloc[:, :7].to_string(index=False), end="\n\n")
     why.plot(image_shape=(8, 8), ax=axes[name])
 
 # %%
+# Two more views of the wrong prediction, and the labels most worth a second look.
+
+for Explainer in skxai.TracInExplainer, skxai.RepresenterExplainer:
+    why = Explainer(model, top_k=3).fit(X_train, y_train).explain(X_test[chosen[2:]])
+    print(f"{Explainer.__name__} blames rows {why.indices[0]}")
+odd = skxai.GraphInfluenceSelector(3, metric="label").fit(X_train, y_train)
+print(f"The neighbours of rows {odd.indices_} disagree with their labels")
+
+# %%
 # Which rows sum up the data, and which does that summary miss?
 
-summary = PrototypeSelector(10, 10).fit(X_train, y_train)
+summary = skxai.PrototypeSelector(10, 10).fit(X_train, y_train)
 print(f"Ten prototypes alone classify {summary.score(X_test, y_test):.0%} correctly.")
 summary.plot(image_shape=(8, 8), ax=axes["summary"])
 

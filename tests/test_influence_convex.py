@@ -423,3 +423,17 @@ def test_damping_can_be_tuned_with_cached_refits(tmp_path):
     assert 1e-4 < search.best_params_["damping"] < 1e4
     assert search.best_score_ > 0.5
     assert len(list(tmp_path.rglob("output.pkl"))) == 2
+
+
+def test_a_lasso_with_no_active_weight():
+    X, y, *_ = data()
+    explainer = InfluenceExplainer(lm.Lasso(100, fit_intercept=False))
+    assert_allclose(explainer.fit_transform(X, y), 0, atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:.*not at the optimum")
+def test_a_hinge_with_no_row_on_its_margin_keeps_its_scale():
+    X, y = blobs(200)
+    model = lm.SGDClassifier(random_state=0).fit(10 * X, y)
+    scores = InfluenceExplainer(model).fit(10 * X, y).transform(10 * X)
+    assert np.abs(scores).max() < 100 * np.abs(model.decision_function(10 * X)).max()

@@ -10,6 +10,7 @@ from helpers import blobs, convnet, images, mlp, train
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from skorch.helper import SliceDataset, SliceDict
 from torch import nn
@@ -166,3 +167,31 @@ def test_errors_name_the_cause():
     explainer = KSDExplainer(train(convnet(), pictures, labels)).fit(pictures, labels)
     with pytest.raises(ValueError, match=r"shape \(3, 8, 7\)"):
         explainer.explain(pictures[..., :7])
+
+
+class Imputing(nn.Sequential):
+    def forward(self, X):
+        return super().forward(X.nan_to_num())
+
+
+def test_nan_is_accepted_where_the_net_takes_it():
+    gappy = np.where(X > 2.5, np.nan, X)
+    net = train(Imputing(*mlp(6, 5, 3)), gappy, y)
+    close(
+        *(
+            KSDExplainer(net).fit_transform(rows, y)
+            for rows in (gappy, np.nan_to_num(gappy))
+        )
+    )
+    with pytest.raises(ValueError, match="hold NaN"):
+        KSDExplainer(net, layer="input").fit(gappy, y)
+
+
+def test_search_over_a_sliced_dataset():
+    dataset = TensorDataset(torch.tensor(X), torch.tensor(y))
+    search = GridSearchCV(
+        KSDExplainer(train(mlp(6, 5, 3), X, y)), {"gamma": [0.1, 1]}, cv=2
+    )
+    expected = search.fit(X, y).cv_results_["mean_test_score"]
+    search.fit(SliceDataset(dataset), SliceDataset(dataset, idx=1))
+    close(search.cv_results_["mean_test_score"], expected)

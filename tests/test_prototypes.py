@@ -6,6 +6,7 @@ import pytest
 from helpers import blobs, convnet, images, people, texts, train
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.optimize import minimize
 from sklearn.datasets import load_digits, make_blobs, make_moons
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -97,10 +98,15 @@ def test_default_beats_mmd_critic_and_random_rows_and_stays_typical():
 
 
 @every_method
-def test_weights_score_and_explain_follow_the_nearest_prototype(method):
+def test_weights_score_and_explain(method):
     found = PrototypeSelector(6, method=method, gamma=0.1).fit(X)
     distances = pairwise_distances(X, X[found.prototype_indices_])
-    assert_allclose(found.weights_, np.bincount(distances.argmin(axis=1)) / 60)
+    best = minimize(
+        lambda w: mmd(X, X[found.prototype_indices_], weights=w, gamma=0.1),
+        np.ones(6),
+        bounds=[(0, None)] * 6,
+    ).x
+    assert_allclose(found.weights_, best / best.sum(), atol=2e-3)
     assert_allclose(found.score(X), -distances.min(axis=1).mean(), rtol=1e-6)
     assert_allclose(found.transform(X), K[:, found.prototype_indices_])
     assert_array_equal(

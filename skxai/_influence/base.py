@@ -102,7 +102,8 @@ class RetrainingExplainer(ExampleExplainer):
     def mislabel_scores(self) -> Array:
         """Rank the training rows by how badly they would be fitted if left out.
 
-        For a network, influence and TracIn give the row's influence on its own loss.
+        A network cannot be cheaply refitted, so for influence and TracIn this is minus
+        the label's log-odds, or the squared error, averaged over copies or checkpoints.
 
         Returns
         -------

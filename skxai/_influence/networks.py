@@ -94,22 +94,28 @@ class NetworkEngine(Engine):
         assert targets is not None
         return targets, (reduce(iadd, tiles) for tiles in zip(*streams, strict=True))
 
-    def _own(self) -> Array:
-        """Return each row's score for its own output, and for its own loss."""
-        totals = np.zeros((2, len(self._terms[0].training.targets)))
+    def self_influence(self) -> Array:
+        total = np.zeros(len(self._terms[0].training.targets))
         for term in self._terms:
             for batch in term.training:
                 own = term.curvature.own_products(batch.blocks) * self._row_weights(
                     term, batch.rows, batch.forces
                 )
-                totals[:, batch.rows] += own * batch.alignments, own * batch.forces
-        return totals
-
-    def self_influence(self) -> Array:
-        return self._own()[int(self._on_loss)]
+                total[batch.rows] += own * (
+                    batch.forces if self._on_loss else batch.alignments
+                )
+        return total
 
     def mislabel_scores(self) -> Array:
-        return self._own()[1]
+        # Self-influence finds fewer wrong labels than this, unless a net fits them all.
+        misfits = []
+        for training, *_ in self._terms:
+            margins = training.network.model.margin(training.inputs, training.targets)
+            is_classifier = self._model.is_classifier
+            misfits.append(
+                -margins if is_classifier else np.square(margins - training.targets)
+            )
+        return np.mean(misfits, axis=0)
 
     def perturbation_influence(
         self, inputs: Rows, targets: Array, rows: Array, training: Rows

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import softmax
 
 from .._kernels import inner, paired_inner
 from .._models.base import log_odds
 from .._models.layers import Network, network
-from .._models.losses import Softmax, Squared
+from .._models.losses import Loss, Softmax, Squared
 from .._utils.blocks import tiles
 from .._utils.rows import stack
 from .._utils.sklearn_private import Interval
@@ -27,6 +28,31 @@ def _last_layer(net: Network, inputs: Rows) -> tuple[Matrix, Array]:
         features.append(block.inputs.astype(np.float64))
         outputs.append(run.outputs)
     return stack(features), stack(outputs)
+
+
+def _refit(X: Matrix, labels: Array, shares: Array, loss: Loss, alpha: float) -> Array:
+    """Minimise the weighted loss plus `alpha` times the squared weights."""
+    shape = X.shape[1], labels.shape[1]
+
+    def objective(flat: Array) -> tuple[float, Array]:
+        logits = X @ flat.reshape(shape)
+        value = (shares * loss.value(logits, labels)).sum() + alpha * flat @ flat
+        return value, np.ravel(
+            X.T @ (shares * loss.gradient(logits, labels))
+        ) + 2 * alpha * flat
+
+    def curve(flat: Array, direction: Array) -> Array:
+        change = X @ direction.reshape(shape)
+        if isinstance(loss, Softmax):
+            p = softmax(X @ flat.reshape(shape), axis=1)
+            change = p * (change - (p * change).sum(axis=1, keepdims=True)) / 2
+        return 2 * np.ravel(X.T @ (shares * change)) + 2 * alpha * direction
+
+    # Newton steps, since the scores sum to the logits only at a precise optimum.
+    start, options = np.zeros(shape).ravel(), {"gtol": 1e-10, "maxiter": 200}
+    return minimize(
+        objective, start, jac=True, hessp=curve, method="trust-ncg", options=options
+    ).x.reshape(shape)
 
 
 class RepresenterEngine(Engine):
@@ -57,24 +83,12 @@ class RepresenterEngine(Engine):
             else (Squared(), outputs)
         )
         shares = (weights / weights.sum())[:, None]
-
-        def objective(flat: Array) -> tuple[float, Array]:
-            coef = flat.reshape(X.shape[1], -1)
-            logits = X @ coef
-            value = (shares * loss.value(logits, labels)).sum() + alpha * flat @ flat
-            gradient = X.T @ (shares * loss.gradient(logits, labels)) + 2 * alpha * coef
-            return value, gradient.ravel()
-
-        start = np.zeros(X.shape[1] * labels.shape[1])
-        options = {"ftol": 0, "gtol": 1e-9, "maxiter": 5000}
-        flat = minimize(
-            objective, start, jac=True, method="L-BFGS-B", options=options
-        ).x
-        self._features, self._fitted = X, X @ flat.reshape(X.shape[1], -1)
+        self.coef = _refit(X, labels, shares, loss, alpha)
+        self._features, self._fitted = X, X @ self.coef
         #: Where the gradient is zero, the weights are the features times these.
         self.values = shares * loss.gradient(self._fitted, labels) / (-2 * alpha)
-        self.coef = flat.reshape(X.shape[1], -1)
-        if np.linalg.norm(X.T @ self.values - self.coef) > 1e-2 * np.linalg.norm(flat):
+        error = np.linalg.norm(X.T @ self.values - self.coef)
+        if error > 1e-2 * np.linalg.norm(self.coef):
             self.doubt = (
                 "The refit of the last layer did not converge, so scores do not sum "
                 "to its logits. Raise alpha."

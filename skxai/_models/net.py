@@ -192,8 +192,6 @@ class NetModel(Model):
             tensor = torch.from_numpy(np.array(array, order="C"))
         if tensor.is_floating_point() or name in self._floats:
             tensor = tensor.to(self.dtype)
-            if not torch.stack(tensor.aminmax()).isfinite().all():
-                raise ValueError(f"{name} contains NaN or infinity.")
         tensor = tensor.to(self.estimator.device)
         return _channels_last(name, tensor) if self._channels_last else tensor
 
@@ -205,14 +203,20 @@ class NetModel(Model):
             for handle in hooks():
                 stack.enter_context(handle)
             try:
-                return first_tensor(self.estimator.infer(batch))
-            except torch.OutOfMemoryError:
+                output = first_tensor(self.estimator.infer(batch))
+            except torch.cuda.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 found = map_fields(lambda _, x: (tuple(x.shape), x.dtype), batch)
                 raise ValueError(
                     f"The net failed on a batch of shape and type {found}: {error}"
                 ) from error
+        if not output.isfinite().all():
+            raise ValueError(
+                "The net's output is not finite. Either X contains NaN or infinity, "
+                "which the net cannot take, or its weights do."
+            )
+        return output
 
     def log_proba(self, output: Tensor) -> Tensor:
         """Turn a classifier module's output into log-probabilities."""

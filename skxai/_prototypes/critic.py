@@ -1,6 +1,7 @@
 """MMD-critic (Kim, Khanna and Koyejo 2016), from row means and one column a pick."""
 
 import numpy as np
+from scipy.optimize import nnls
 
 from .._kernels import Cloud, Kernel
 from .._utils.typing import Array
@@ -71,3 +72,19 @@ def greedy_criticisms(
         variance -= np.square(factor[i])
         gain[pick] = -np.inf
     return picks
+
+
+def best_weights(kernel: Kernel, cloud: Cloud, weights: Array, picks: Array) -> Array:
+    """Return the picks' weights, non-negative and summing to 1, of the least MMD."""
+    chosen = cloud.take(picks)
+    gram, means = (
+        kernel(chosen, chosen).astype(np.float64),
+        kernel.times(chosen, cloud, weights),
+    )
+    # A large constant in the kernel holds the sum at 1, and a ridge settles ties.
+    scale = gram.diagonal().mean() or 1
+    factor = np.linalg.cholesky(gram / scale + 1e3 + 1e-4 * np.eye(len(picks)))
+    best = nnls(
+        factor.T, np.linalg.solve(factor, means / scale + 1e3), maxiter=30 * len(picks)
+    )[0]
+    return best / best.sum()

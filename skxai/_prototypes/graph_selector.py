@@ -182,9 +182,7 @@ class GraphInfluenceSelector(BaseSelector):
         That node is central, has little influence, and has many neighbours.
         """
         codes = Cloud.of(self.signal_[eligible])
-        costs = center_distances(
-            codes, np.ones(codes.size), self.n_select, self._seed, n_init=3
-        )
+        costs = center_distances(codes, np.ones(codes.size), self.n_select, self._seed)
         costs += np.square(self.scores_[eligible])
         return eligible[cheapest(costs / reach(self.graph_)[eligible])]
 

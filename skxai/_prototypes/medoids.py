@@ -1,25 +1,40 @@
 """Prototypes as cluster medoids, then swapped for neighbours that serve better."""
 
+from collections import deque
+
 import numpy as np
 from sklearn.cluster import KMeans
 
 from .._kernels import Cloud
+from .._utils.rows import dense
 from .._utils.typing import Array
 
-_PASSES, _CANDIDATES = 3, 48
-# A swap is judged on the rows of about this many cells around it, and at least these.
-_CELLS_IN_REACH, _MIN_REACH = 40, 1000
-# The vote among prototypes is sharper than the kernel, and no one row counts too much.
-_SHARPNESS, _FLOOR = 4, 0.1
+_CANDIDATES = 48
+# The vote among prototypes is this many times sharper than the kernel.
+_SHARPNESS = 5
 
 
-def center_distances(
-    cloud: Cloud, weights: Array, n: int, seed: int, n_init: int = 1
-) -> Array:
+def _seeds(cloud: Cloud, weights: Array, n: int, seed: int) -> list[int]:
+    """Run greedy k-means++. scikit-learn's takes several times as long in float32."""
+    rng, picks = np.random.default_rng(seed), []
+    nearest, chances = np.full(cloud.size, np.inf), weights
+    for _ in range(n):
+        cumulative = np.cumsum(chances)
+        trials = np.searchsorted(cumulative, rng.random(8) * cumulative[-1])
+        offered = np.minimum(cloud.take(trials).distances(cloud), nearest)
+        best = int(np.einsum("ij,j->i", offered, weights).argmin())
+        picks.append(trials[best])
+        nearest, chances = offered[best], offered[best] * weights
+    return picks
+
+
+def center_distances(cloud: Cloud, weights: Array, n: int, seed: int) -> Array:
     """Return (n, rows) squared distances from the centres of k-means."""
     if n == cloud.size:
         return cloud.distances(cloud)
-    kmeans = KMeans(n, n_init=n_init, max_iter=30, random_state=seed)
+    kmeans = KMeans(
+        n, init=dense(cloud.X[_seeds(cloud, weights, n, seed)]), max_iter=15
+    )
     return Cloud.of(
         kmeans.fit(cloud.X, sample_weight=weights).cluster_centers_
     ).distances(cloud)
@@ -70,49 +85,120 @@ def summarise(
     return _swap(cloud, weights, groups, np.concatenate(picks), gamma)
 
 
+class _Coverage:
+    """The kernel between each row and its nearest prototype."""
+
+    cells_in_reach, passes = 12, 2
+
+    def __init__(self, distances: Array, gamma: float) -> None:
+        self.distances, self._gamma = distances, gamma
+        self._two_nearest = np.full((2, distances.shape[1]), np.inf)
+        self._refresh(slice(None))
+
+    def _refresh(self, rows: slice | Array) -> None:
+        distances = self.distances[:, rows].copy()
+        own = np.arange(distances.shape[1])
+        for nearest in self._two_nearest:
+            slots = distances.argmin(axis=0)
+            nearest[rows] = distances[slots, own]
+            distances[slots, own] = np.inf
+
+    def gains(self, slot: int, rows: Array, offered: Array) -> Array:
+        """Return each row's worth with `slot` at the `offered` distances from it."""
+        first, second = self._two_nearest[:, rows].astype(offered.dtype)
+        others = np.where(self.distances[slot, rows] <= first, second, first)
+        return np.exp(-self._gamma * np.minimum(offered, others))
+
+    def move(self, slot: int, distances: Array) -> None:
+        """Put a new prototype, at these distances from the rows, in `slot`."""
+        changed = np.minimum(self.distances[slot], distances) <= self._two_nearest[1]
+        self.distances[slot] = distances
+        self._refresh(np.flatnonzero(changed))
+
+
+class _Accuracy:
+    """Each row's chance p that a soft nearest prototype is right, as log(1 + p)."""
+
+    cells_in_reach, passes = 40, 3
+
+    def __init__(
+        self, distances: Array, gamma: float, slot_groups: Array, groups: Array
+    ) -> None:
+        self.distances, self._gamma = distances, gamma
+        self._slot_groups, self._groups = slot_groups, groups
+        self._offset = distances.min(axis=0)
+        self._right, self._all = np.zeros((2, len(groups)))
+        for slot in range(len(distances)):
+            self._count(slot, 1)
+
+    def _votes(self, distances: Array, rows: slice | Array) -> Array:
+        return np.exp(
+            np.clip(
+                _SHARPNESS * self._gamma * (self._offset[rows] - distances), -25, 10
+            )
+        )
+
+    def _count(self, slot: int, sign: int) -> None:
+        votes = sign * self._votes(self.distances[slot], slice(None))
+        self._all += votes
+        self._right += votes * (self._groups == self._slot_groups[slot])
+
+    def gains(self, slot: int, rows: Array, offered: Array) -> Array:
+        same, own = (
+            self._groups[rows] == self._slot_groups[slot],
+            self._votes(self.distances[slot, rows], rows),
+        )
+        right, total = (
+            np.maximum(rest, 0).astype(offered.dtype)
+            for rest in (self._right[rows] - own * same, self._all[rows] - own)
+        )
+        new = self._votes(offered, rows)
+        return np.log1p((right + new * same) / (total + new))
+
+    def move(self, slot: int, distances: Array) -> None:
+        self._count(slot, -1)
+        self.distances[slot] = distances
+        self._count(slot, 1)
+
+
 def _swap(
     cloud: Cloud, weights: Array, groups: Array, picks: Array, gamma: float
 ) -> Array:
-    """Replace each prototype in turn by the best of the rows near it, until none is.
+    """Replace each prototype in turn by the best of the rows near it.
 
     Only the rows around a prototype are weighed, as the others hardly notice.
     """
-    has_classes = len(np.unique(groups[picks])) > 1
     distances = cloud.take(picks).distances(cloud)
-    reach = min(cloud.size, max(_MIN_REACH, _CELLS_IN_REACH * cloud.size // len(picks)))
-    for _ in range(_PASSES):
-        before = picks.copy()
-        for slot, pick in enumerate(before):
-            near = np.argpartition(distances[slot], reach - 1)[:reach]
-            near = near[np.argsort(distances[slot, near], kind="stable")]
-            same = groups[near] == groups[pick]
-            free = near[same & ~np.isin(near, picks)]
-            candidates = np.append(pick, free[:_CANDIDATES])
-            offered = cloud.take(candidates).distances(cloud.take(near))
-            others = distances[:, near]
-            others[slot] = np.inf
-            if has_classes:
-                # A row that vouched for itself would favour the misclassified.
-                offered[candidates[:, None] == near] = np.inf
-                gains = _accuracy(
-                    offered, others, same, groups[picks, None] == groups[near], gamma
-                )
-            else:
-                gains = np.exp(-gamma * np.minimum(offered, others.min(axis=0)))
-            picks[slot] = candidates[np.argmax(gains @ weights[near])]
-            if picks[slot] != pick:
-                distances[slot] = cloud.take([picks[slot]]).distances(cloud)[0]
-        if np.array_equal(picks, before):
+    has_classes = len(np.unique(groups[picks])) > 1
+    worth = (
+        _Accuracy(distances, gamma, groups[picks], groups)
+        if has_classes
+        else _Coverage(distances, gamma)
+    )
+    reach = int(
+        min(cloud.size, worth.cells_in_reach * max(25, cloud.size // len(picks)))
+    )
+    is_free = ~np.isin(np.arange(cloud.size), picks)
+    # After the full passes, only the prototypes that are still moving get another turn.
+    turns = deque(np.tile(np.arange(len(picks)), worth.passes))
+    for _ in range((worth.passes + 1) * len(picks)):
+        if not turns:
             break
+        slot = turns.popleft()
+        pick = picks[slot]
+        near = np.argpartition(distances[slot], reach - 1)[:reach]
+        near = near[np.argsort(distances[slot, near], kind="stable")]
+        candidates = np.append(
+            pick, near[is_free[near] & (groups[near] == groups[pick])][:_CANDIDATES]
+        )
+        offered = cloud.take(candidates).distances(cloud.take(near))
+        if has_classes:
+            # A row that vouched for itself would favour the misclassified.
+            offered[candidates[:, None] == near] = np.inf
+        best = candidates[np.argmax(worth.gains(slot, near, offered) @ weights[near])]
+        if best != pick:
+            if slot not in turns:
+                turns.append(slot)
+            picks[slot], is_free[[pick, best]] = best, [True, False]
+            worth.move(slot, cloud.take([best]).distances(cloud)[0])
     return picks
-
-
-def _accuracy(
-    offered: Array, others: Array, same: Array, right: Array, gamma: float
-) -> Array:
-    """Return the log of each row's chance that a soft nearest prototype is right."""
-    nearest = others.min(axis=0)
-    votes = np.exp(_SHARPNESS * gamma * (nearest - others))
-    new = np.exp(np.minimum(_SHARPNESS * gamma * (nearest - offered), 50))
-    p = ((votes * right).sum(axis=0) + new * same) / (votes.sum(axis=0) + new)
-    return np.log(p + _FLOOR)

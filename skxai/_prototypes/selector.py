@@ -10,12 +10,17 @@ from sklearn.utils.validation import check_is_fitted
 from .._kernels import Cloud
 from .._results.drawing import View
 from .._results.summary import plot_summary
-from .._utils.blocks import runs
 from .._utils.rows import take
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Rows
 from .base import BaseSelector
-from .critic import EXACT_ROWS, greedy_criticisms, greedy_prototypes, kernel_means
+from .critic import (
+    EXACT_ROWS,
+    best_weights,
+    greedy_criticisms,
+    greedy_prototypes,
+    kernel_means,
+)
 from .graph import high_pass, leave_out_mmd, neighbor_graph
 from .medoids import summarise
 
@@ -67,7 +72,7 @@ class PrototypeSelector(BaseSelector):
         Positions in the data given to `fit`, in the order picked. Under ``"auto"``
         the heaviest prototype is first.
     weights_ : ndarray of shape (n_prototypes,)
-        The share of the rows that are nearest to each prototype.
+        The prototypes' weights, summing to 1, that bring their MMD lowest.
     classes_ : ndarray or None
         The labels, if `fit` had any.
     gamma_ : float
@@ -165,11 +170,14 @@ class PrototypeSelector(BaseSelector):
             "graph": self._by_graph,
         }[self.method]
         prototypes, criticisms = select(cloud, weights, groups, n_criticisms)
+        self.weights_ = best_weights(self._kernel, cloud, weights, prototypes)
+        if self.method == "auto":
+            order = np.argsort(-self.weights_, kind="stable")
+            prototypes, self.weights_ = prototypes[order], self.weights_[order]
         self.prototype_indices_, self.criticism_indices_ = (
             rows[prototypes],
             rows[criticisms],
         )
-        self.weights_ = _shares(cloud, weights, prototypes)
         self._keep(self.prototype_indices_, cloud.take(prototypes), all_groups)
         return self
 
@@ -192,14 +200,13 @@ class PrototypeSelector(BaseSelector):
         picks = summarise(
             cloud, weights, groups, self.n_prototypes, self.gamma_, self._seed
         )
-        shares = _shares(cloud, weights, picks)
-        order = np.argsort(-shares, kind="stable")
         if not n_criticisms:
-            return picks[order], picks[:0]
-        means = kernel_means(self._kernel, cloud, weights, groups)
-        return picks[order], self._criticise(
-            cloud, means, groups, picks, shares, n_criticisms
+            return picks, picks[:0]
+        means, shares = (
+            kernel_means(self._kernel, cloud, weights, groups),
+            best_weights(self._kernel, cloud, weights, picks),
         )
+        return picks, self._criticise(cloud, means, groups, picks, shares, n_criticisms)
 
     def _by_mmd(
         self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
@@ -276,13 +283,3 @@ class PrototypeSelector(BaseSelector):
             View(columns, image_shape, channel_axis),
             ax,
         )
-
-
-def _shares(cloud: Cloud, weights: Array, picks: Array) -> Array:
-    """Return the weight of the rows that are nearest to each pick."""
-    chosen = cloud.take(picks)
-    nearest = [
-        cloud.take(rows).distances(chosen).argmin(axis=1)
-        for rows in runs(cloud.size, 1024)
-    ]
-    return np.bincount(np.concatenate(nearest), weights, len(picks))

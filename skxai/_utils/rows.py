@@ -33,7 +33,7 @@ def as_rows(X: Rows) -> Rows:
         return {key: as_rows(field) for key, field in X.items()}
     if is_instance(X, "torch.Tensor"):
         return X.detach().cpu().numpy()
-    if is_instance(X, "skorch.helper.SliceDataset"):
+    if is_instance(X, "skorch.helper.SliceDataset") and X.idx == 0:
         return X.dataset if X.indices is None else take(X.dataset, X.indices_)
     if is_frame(X) or is_into_series(X) or is_dataset(X):
         return X

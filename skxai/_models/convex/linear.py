@@ -214,6 +214,8 @@ def linear_model(
     ):
         nonzero = coef[:, outputs].any(axis=1)
         columns = np.flatnonzero(nonzero | (used & (not pins_zeros)))
+        if not len(columns) and not estimator.fit_intercept:
+            columns = np.arange(1)  # nothing can move, but H needs an entry
         if pins_zeros or not objectives:
             unseen = ~(used | nonzero) & (not pins_zeros)
             features = LinearFeatures(

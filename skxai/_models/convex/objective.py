@@ -1,6 +1,6 @@
 """A convex model as one or more penalised losses over linear outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -52,6 +52,15 @@ class Objective:
 
     def __post_init__(self) -> None:
         self.outputs = self.design @ self.coef
+        if isinstance(self.loss, Hinge):
+            # SGD may stop with no row near the margin, which would leave no curvature.
+            gaps = np.abs(
+                self.loss.excess(self.outputs, self.labels)[0][self.weights > 0]
+            )
+            temperature = float(
+                np.sort(gaps, axis=None)[:3].max(initial=self.loss.temperature)
+            )
+            self.loss = replace(self.loss, temperature=temperature)
         #: The weighted loss's gradient by each row's outputs, and its Hessian's root.
         self.residuals = self.weights[:, None] * self.loss.gradient(
             self.outputs, self.labels

@@ -129,7 +129,15 @@ class NetGradients:
                 f"layer={self.layer!r} has shape {tuple(tensors[0].shape)} for a batch "
                 f"of {n} rows. Choose a layer whose first axis is the batch."
             )
-        return to_numpy(torch.cat([x.detach().reshape(n, -1) for x in tensors], dim=1))
+        values = to_numpy(
+            torch.cat([x.detach().reshape(n, -1) for x in tensors], dim=1)
+        )
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"Rows cannot be compared at layer={self.layer!r}, where they hold "
+                "NaN or infinity. Choose a later layer."
+            )
+        return values
 
     def _cut_input(self, leaves: list[Tensor], name: str, field: Tensor) -> Tensor:
         if not field.is_floating_point() and any(
