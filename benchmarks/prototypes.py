@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import common
 import numpy as np
+import pandas as pd
 from apricot import FacilityLocationSelection
 from mmd_critic import MMDCritic
 from mmd_critic.kernels import RBFKernel
@@ -57,8 +58,18 @@ def facility_location(X, size):
     )
 
 
+def our_run(split, size, labels, seed):
+    X, fit = split[0], PrototypeSelector(size, random_state=seed).fit
+    seconds, found = common.timed(partial(fit, X, labels), 1)
+    rows = found.prototype_indices_
+    return judged(split, rows) | {
+        "MMD": mmd(X, X[rows], weights=found.weights_),
+        "s": seconds,
+    }
+
+
 def against_apricot(data):
-    """The default with and without labels, against apricot's facility location"""
+    """The default, as a mean of 5 seeds, against apricot's facility location"""
     for name, split, sizes in [
         ("USPS", usps(data), SIZES),
         *((n, s, (110,)) for n, s in others(data)),
@@ -67,17 +78,9 @@ def against_apricot(data):
         for size in sizes:
             common_part = {"data": name, "rows": size}
             for method, labels in ("labels", y), ("no labels", None):
-                seconds, found = common.timed(
-                    partial(PrototypeSelector(size).fit, X, labels), 2
-                )
-                rows = found.prototype_indices_
-                distance = mmd(X, X[rows], weights=found.weights_)
-                yield common_part | {
-                    "method": f"skxai, {method}",
-                    **judged(split, rows),
-                    "MMD": distance,
-                    "s": seconds,
-                }
+                runs = [our_run(split, size, labels, seed) for seed in range(5)]
+                means = pd.DataFrame(runs).mean().to_dict()
+                yield common_part | {"method": f"skxai, {method}"} | means
             seconds, rows = common.timed(partial(facility_location, X, size), 2)
             yield common_part | {
                 "method": "apricot",

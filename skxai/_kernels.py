@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.utils.extmath import safe_sparse_dot
 
 from ._utils.blocks import runs
-from ._utils.rows import spaced
+from ._utils.rows import dense, spaced
 from ._utils.typing import Array, Matmul, Matrix
 
 KERNELS = {"rbf", "imq", "linear"}
@@ -57,14 +57,30 @@ def median_squared_distance(X: Matrix) -> float:
     return float(np.median(distances)) if distances.size else 1.0
 
 
-def has_empty_unit_rows(X: Matrix) -> bool:
-    """Tell whether some rows are all zero, and the rest have length 1.
+class Coordinates:
+    """Puts any rows in the form that the training rows `X` have, ready for a kernel."""
 
-    TF-IDF makes such rows. An empty text is then nearer to any query than most real
-    matches are, unless it is given length 1 in a column of its own.
-    """
-    lengths = paired_inner(X, X)
-    return bool(not lengths.all() and np.allclose(lengths[lengths > 0], 1))
+    def __init__(self, X: Matrix, kernel: str) -> None:
+        self.is_sparse = sparse.issparse(X)
+        self.dtype = np.float64 if self.is_sparse else X.dtype
+        # Radial kernels ignore a shift, and large offsets would cancel in distances.
+        self._center = None
+        if kernel != "linear" and not self.is_sparse:
+            self._center = X.mean(axis=0, dtype=np.float64).astype(self.dtype)
+        # Among rows of length 1, as TF-IDF makes them, an empty one would be nearer to
+        # any query than most real matches. A column of its own gives it length 1 too.
+        lengths = paired_inner(X, X)
+        self._marks_empty = not lengths.all() and np.allclose(lengths[lengths > 0], 1)
+
+    def __call__(self, X: Matrix) -> tuple[Matrix, Array]:
+        """Return the rows, and the mask of empty ones as one column, or none."""
+        X = sparse.csr_array(X) if self.is_sparse else dense(X)
+        marks = np.empty((X.shape[0], 0), dtype=bool)
+        if self._marks_empty:
+            marks = (paired_inner(X, X) == 0)[:, None]
+        if self._center is not None:
+            X = X - self._center
+        return X.astype(self.dtype, copy=False), marks
 
 
 class Cloud(NamedTuple):

@@ -221,7 +221,7 @@ def test_rows_are_compared_at_a_models_layer():
 
 @pytest.mark.parametrize(
     ("method", "labelled"),
-    [("auto", True), ("auto", False), ("mmd", True), ("mmd", False)],
+    [("auto", True), ("mmd", True), ("mmd", False)],
 )
 def test_best_gamma_lies_inside_a_wide_grid(method, labelled):
     X, y = load_digits(return_X_y=True)

@@ -23,6 +23,10 @@ def is_net(estimator: Estimator) -> bool:
 
 def is_fitted(estimator: Estimator) -> bool:
     """Tell whether `estimator` is fitted. An initialised skorch net is."""
+    while isinstance(estimator := thaw(estimator), Pipeline):
+        estimator = estimator.steps[-1][1]
+    if is_net(estimator):  # skorch's answer to scikit-learn differs by version
+        return estimator.initialized_
     try:
         check_is_fitted(estimator)
     except (NotFittedError, TypeError):

@@ -6,19 +6,18 @@ from numbers import Integral, Real
 from typing import TypeVar
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import BaseExplainer
-from .._kernels import KERNELS, Cloud, has_empty_unit_rows, make_kernel, paired_inner
+from .._kernels import KERNELS, Cloud, Coordinates, make_kernel
 from .._models import adapt
 from .._models.features import layer_features
 from .._results import ExampleExplanation
 from .._utils.blocks import join_blocks, rows_that_fit
-from .._utils.rows import as_rows, dense, n_rows, not_empty, stack, take
+from .._utils.rows import as_rows, n_rows, not_empty, stack, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions
 from .._utils.typing import Array, Matrix, Rows
 
@@ -87,30 +86,20 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     def _fit_space(self, X: Rows) -> Cloud:
         """Choose the coordinates and the kernel from these rows, and return them."""
         features = self._raw_features(X)
-        self._is_sparse = sparse.issparse(features)
-        self._dtype = np.float64 if self._is_sparse else features.dtype
-        self._marks_empty = has_empty_unit_rows(features)
-        # Radial kernels ignore a shift, and large offsets would cancel in distances.
-        self._center = None
-        if self.kernel != "linear" and not self._is_sparse:
-            self._center = features.mean(axis=0, dtype=np.float64).astype(self._dtype)
+        self._space = Coordinates(features, self.kernel)
         cloud = self._cloud(features)
         self._kernel = make_kernel(self.kernel, self.gamma, cloud.X)
         self.gamma_ = self._kernel.gamma
         return cloud
 
     def _cloud(self, features: Matrix) -> Cloud:
-        X = sparse.csr_array(features) if self._is_sparse else dense(features)
-        extra = [(paired_inner(X, X) == 0)[:, None]] if self._marks_empty else []
-        if self._center is not None:
-            X = X - self._center
-        X = stack([X.astype(self._dtype, copy=False), *extra], axis=1)
-        return Cloud.of(X)
+        X, marks = self._space(features)
+        return Cloud.of(stack([X, marks], axis=1) if marks.size else X)
 
     def _distinct(self, cloud: Cloud, n_wanted: int) -> tuple[Array, Array]:
         """Return the first of each set of equal rows, and each row's set."""
         X = cloud.X
-        if self._is_sparse:
+        if self._space.is_sparse:
             X = X.sorted_indices()
             X.eliminate_zeros()
             keys = [
@@ -150,7 +139,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             2048,
             rows_that_fit(
                 32 * sum(self._points.X.shape)
-                if not self._is_sparse
+                if not self._space.is_sparse
                 else 32 * self._points.size
             ),
         )

@@ -9,7 +9,6 @@ from .._kernels import Cloud
 from .._utils.rows import dense
 from .._utils.typing import Array
 
-_CANDIDATES = 48
 # The vote among prototypes is this many times sharper than the kernel.
 _SHARPNESS = 5
 
@@ -88,7 +87,7 @@ def summarise(
 class _Coverage:
     """The kernel between each row and its nearest prototype."""
 
-    cells_in_reach, passes = 12, 2
+    candidates, cells_in_reach, passes = 48, 12, 2
 
     def __init__(self, distances: Array, gamma: float) -> None:
         self.distances, self._gamma = distances, gamma
@@ -119,7 +118,7 @@ class _Coverage:
 class _Accuracy:
     """Each row's chance p that a soft nearest prototype is right, as log(1 + p)."""
 
-    cells_in_reach, passes = 40, 3
+    candidates, cells_in_reach, passes = 96, 40, 3
 
     def __init__(
         self, distances: Array, gamma: float, slot_groups: Array, groups: Array
@@ -189,7 +188,8 @@ def _swap(
         near = np.argpartition(distances[slot], reach - 1)[:reach]
         near = near[np.argsort(distances[slot, near], kind="stable")]
         candidates = np.append(
-            pick, near[is_free[near] & (groups[near] == groups[pick])][:_CANDIDATES]
+            pick,
+            near[is_free[near] & (groups[near] == groups[pick])][: worth.candidates],
         )
         offered = cloud.take(candidates).distances(cloud.take(near))
         if has_classes:

@@ -6,16 +6,15 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
-from .._kernels import KERNELS, has_empty_unit_rows, paired_inner
+from .._kernels import KERNELS, Coordinates, paired_inner
 from .._models import Model
 from .._models.gradients import Gradients, gradient_source
 from .._utils.blocks import tiles
-from .._utils.rows import dense, stack
+from .._utils.rows import stack
 from .._utils.sklearn_private import Interval, StrOptions
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .bandwidth import auto_gamma
@@ -137,16 +136,8 @@ class KSDExplainer(ExampleExplainer):
         self._width = 0
         self._source = gradient_source(self._model, inputs, self.layer, self._seed)
         rows = Gradients.join(self._map_rows(self._source, inputs, targets, "fit"))
-        features = rows.features
-        self._width = features.shape[1]
-        self._is_sparse = sparse.issparse(features)
-        self._dtype = np.float64 if self._is_sparse else features.dtype
-        # Radial kernels ignore a shift, and large offsets would cancel in their
-        # matrix products.
-        self._center = None
-        if self.kernel != "linear" and not self._is_sparse:
-            self._center = features.mean(axis=0, dtype=np.float64).astype(self._dtype)
-        self._marks_empty = has_empty_unit_rows(features)
+        self._width = rows.features.shape[1]
+        self._space = Coordinates(rows.features, self.kernel)
         self._misfit = paired_inner(rows.slopes, rows.slopes)
         z, s, projected = self._coordinates(rows)
         if self.gamma == "auto":
@@ -166,19 +157,16 @@ class KSDExplainer(ExampleExplainer):
                 f"These rows have {x.shape[1]} values at layer={self.layer!r}, but the "
                 f"training rows had {self._width}. Pad both to the same length."
             )
-        x = sparse.csr_array(x) if self._is_sparse else dense(x)
-        labels = rows.targets[:, None] == np.arange(rows.proba.shape[1])
-        scores = [rows.slopes, rows.proba]
-        if self._marks_empty:
-            labels = np.column_stack([labels, paired_inner(x, x) == 0])
-            scores.append(np.zeros((len(labels), 1)))
-        if self._center is not None:
-            x = x - self._center
-        z = stack([x.astype(self._dtype, copy=False), labels], axis=1)
-        s = np.hstack(scores, dtype=self._dtype)
-        if basis is None:
-            return z, s, None
-        return z, s, np.hstack([x @ basis, labels], dtype=self._dtype)
+        (x, marks), dtype = self._space(x), self._space.dtype
+        classes = rows.targets[:, None] == np.arange(rows.proba.shape[1])
+        labels = np.hstack([classes, marks])
+        z = stack([x, labels], axis=1)
+        s = np.hstack([rows.slopes, rows.proba, np.zeros(marks.shape)], dtype=dtype)
+        return (
+            z,
+            s,
+            None if basis is None else np.hstack([x @ basis, labels], dtype=dtype),
+        )
 
     def _embed(self, inputs: Rows, targets: Array | None) -> tuple[Array, Points]:
         rows = self._source(inputs, targets)
@@ -186,7 +174,7 @@ class KSDExplainer(ExampleExplainer):
 
     @property
     def _query_bytes(self) -> float:
-        return 64 * self._width if self._width and not self._is_sparse else 0
+        return 64 * self._width if self._width and not self._space.is_sparse else 0
 
     def _score_tiles(
         self, inputs: Rows, targets: Array | None
