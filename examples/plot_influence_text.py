@@ -46,12 +46,7 @@ why = explainer.explain(query)
 why.plot()
 
 # %%
-# Which words of the strongest row matter? Then correct the labels, and check.
-
-row = why.indices[0, 0]
-used = model[0].transform(X[[row]]).indices
-effects = explainer.perturbation_influence(query, row)[0, 0, used]
-print("Words:", model[0].get_feature_names_out()[used[np.argsort(-effects)[:2]]])
+# The supporters are all misfiled. Correct their labels, and check.
 
 y[why.indices[0]] = "billing"
 print("After relabelling:", clone(model).fit(X, y).predict(query)[0])
