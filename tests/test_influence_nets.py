@@ -484,3 +484,11 @@ def test_refusals(net):
         InfluenceExplainer(MLPClassifier((4000,), max_iter=1), solver="exact").fit(X, y)
     with pytest.raises(RuntimeError, match="did not converge"):
         InfluenceExplainer(net, solver="lissa", max_iter=3).fit(X, y).explain(X)
+
+
+def test_batch_size_changes_nothing_where_positions_are_sampled():
+    pixels, labels = images()
+    pixels = pixels.repeat(2, axis=2).repeat(2, axis=3)
+    net = train(convnet(), pixels, labels, max_epochs=2)
+    explainers = (InfluenceExplainer(net, solver="kfac", batch_size=n) for n in (7, 60))
+    close(*(e.fit(pixels, labels).transform(pixels[:3]) for e in explainers), 1e-4)

@@ -19,8 +19,8 @@ from .iterative import SolverOptions, solve_iteratively
 
 # A Kronecker factor wider than this keeps only its diagonal.
 _MAX_FACTOR = 5000
-# Rows, and positions in a batch, that are enough to estimate a factor.
-_FACTOR_ROWS, _FACTOR_POSITIONS = 1024, 4096
+# Rows, and positions of each, that are enough to estimate a factor.
+_FACTOR_ROWS, _FACTOR_POSITIONS = 1024, 64
 # What ``damping="auto"`` stands for, chosen by LDS on five nets. A layer that is
 # shared over positions has many more samples for its factors, and needs less.
 _DENSE_DAMPING, _SHARED_DAMPING, _GAUSS_NEWTON_DAMPING = 0.2, 0.03, 2.0
@@ -64,10 +64,6 @@ class _Factor:
 
     def add(self, values: Matrix, weights: Array, *, one_hot: bool = False) -> None:
         self._is_diagonal = one_hot or values.shape[1] > _MAX_FACTOR
-        # Many positions of one image or text say much the same.
-        if (n := len(weights)) > _FACTOR_POSITIONS:
-            kept = np.random.default_rng(0).choice(n, _FACTOR_POSITIONS, replace=False)
-            values, weights = values[kept], weights[kept] * (n / _FACTOR_POSITIONS)
         roots = np.sqrt(weights).astype(values.dtype)[:, None]
         values = (
             values.multiply(roots).tocsr()
@@ -102,6 +98,16 @@ class _Factor:
             if sparse.issparse(values)
             else values * self._inverse
         )
+
+
+def _sample_positions(rows: slice, positions: int) -> tuple[slice | Array, int]:
+    """Index some positions of each row, the same ones whatever batch it is in."""
+    if positions <= _FACTOR_POSITIONS:
+        return slice(None), positions
+    shuffled = np.random.default_rng(0).permutation(positions)
+    turns = np.arange(rows.start * _FACTOR_POSITIONS, rows.stop * _FACTOR_POSITIONS)
+    own_row = turns // _FACTOR_POSITIONS - rows.start
+    return own_row * positions + shuffled[turns % positions], _FACTOR_POSITIONS
 
 
 class Kronecker(Curvature):
@@ -141,13 +147,16 @@ class Kronecker(Curvature):
             for block, (by_inputs, by_deltas) in zip(
                 batch.blocks, self._factors, strict=True
             ):
-                _, positions, width = block.deltas.shape
-                each = np.repeat(weights, positions)
+                n, positions, width = block.deltas.shape
+                kept, n_kept = _sample_positions(batch.rows, positions)
+                each = np.repeat(weights, n_kept) * (positions / n_kept)
                 stiffness = _NORM_STIFFNESS if block.inputs.shape[1] == 1 else 1
                 by_inputs.add(
-                    block.inputs, each * stiffness, one_hot=isinstance(block, Lookup)
+                    block.inputs[kept],
+                    each * stiffness,
+                    one_hot=isinstance(block, Lookup),
                 )
-                by_deltas.add(block.deltas.reshape(-1, width), each)
+                by_deltas.add(block.deltas.reshape(n * positions, width)[kept], each)
         for (by_inputs, by_deltas), positions in zip(
             self._factors, training.network.positions, strict=True
         ):
