@@ -24,6 +24,9 @@ from .critic import (
 from .graph import high_pass, leave_out_mmd, neighbor_graph
 from .medoids import summarise
 
+#: The prototypes, their weights and the criticisms.
+_Selection = tuple[Array, Array, Array]
+
 
 class PrototypeSelector(BaseSelector):
     """Sum up a data set by a few of its rows, and find those that the summary misses.
@@ -169,15 +172,11 @@ class PrototypeSelector(BaseSelector):
             "mmd": self._by_mmd,
             "graph": self._by_graph,
         }[self.method]
-        prototypes, criticisms = select(cloud, weights, groups, n_criticisms)
-        self.weights_ = best_weights(self._kernel, cloud, weights, prototypes)
-        if self.method == "auto":
-            order = np.argsort(-self.weights_, kind="stable")
-            prototypes, self.weights_ = prototypes[order], self.weights_[order]
-        self.prototype_indices_, self.criticism_indices_ = (
-            rows[prototypes],
-            rows[criticisms],
+        prototypes, self.weights_, criticisms = select(
+            cloud, weights, groups, n_criticisms
         )
+        self.prototype_indices_ = rows[prototypes]
+        self.criticism_indices_ = rows[criticisms]
         self._keep(self.prototype_indices_, cloud.take(prototypes), all_groups)
         return self
 
@@ -196,29 +195,34 @@ class PrototypeSelector(BaseSelector):
 
     def _by_medoids(
         self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
-    ) -> tuple[Array, Array]:
+    ) -> _Selection:
         picks = summarise(
             cloud, weights, groups, self.n_prototypes, self.gamma_, self._seed
         )
-        if not n_criticisms:
-            return picks, picks[:0]
-        means, shares = (
-            kernel_means(self._kernel, cloud, weights, groups),
+        shares, criticisms = (
             best_weights(self._kernel, cloud, weights, picks),
+            picks[:0],
         )
-        return picks, self._criticise(cloud, means, groups, picks, shares, n_criticisms)
+        if n_criticisms:
+            means = kernel_means(self._kernel, cloud, weights, groups)
+            criticisms = self._criticise(
+                cloud, means, groups, picks, shares, n_criticisms
+            )
+        order = np.argsort(-shares, kind="stable")
+        return picks[order], shares[order], criticisms
 
     def _by_mmd(
         self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
-    ) -> tuple[Array, Array]:
+    ) -> _Selection:
         means = kernel_means(self._kernel, cloud, weights, groups)
         picks = greedy_prototypes(self._kernel, cloud, means, groups, self.n_prototypes)
-        shares = np.full(len(picks), 1 / len(picks))
-        return picks, self._criticise(cloud, means, groups, picks, shares, n_criticisms)
+        equal = np.full(len(picks), 1 / len(picks))
+        criticisms = self._criticise(cloud, means, groups, picks, equal, n_criticisms)
+        return picks, best_weights(self._kernel, cloud, weights, picks), criticisms
 
     def _by_graph(
         self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
-    ) -> tuple[Array, Array]:
+    ) -> _Selection:
         graph = neighbor_graph(cloud.X, self.n_neighbors, self._seed)
         influence = high_pass(
             graph, leave_out_mmd(self._kernel, cloud, graph, groups), 1
@@ -230,7 +234,8 @@ class PrototypeSelector(BaseSelector):
         picks = greedy_prototypes(
             self._kernel, cloud.take(calm), means, groups[calm], self.n_prototypes
         )
-        return calm[picks], order[:n_criticisms]
+        shares = best_weights(self._kernel, cloud, weights, calm[picks])
+        return calm[picks], shares, order[:n_criticisms]
 
     def _criticise(
         self,
