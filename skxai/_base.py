@@ -24,6 +24,7 @@ from ._models.wrappers import (
     find_explainer,
     is_fitted,
     portable,
+    rebuild,
     snapshot,
     thaw,
     weight_params,
@@ -116,9 +117,7 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
 
     def __copy__(self) -> Self:
         # The default would keep the stand-ins that `__getstate__` hands to pickle.
-        twin: Any = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        return rebuild(type(self), vars(self))
 
     def __sklearn_is_fitted__(self) -> bool:
         return getattr(self, "_is_fitted", False)

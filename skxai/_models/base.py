@@ -13,7 +13,7 @@ from sklearn.utils.validation import validate_data
 from .._utils.rows import as_rows, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .holdout import trained_rows
-from .wrappers import portable
+from .wrappers import portable, rebuild
 
 _CHANCE_ROWS = 256
 
@@ -171,9 +171,7 @@ class Model:
         return trained_rows(self.estimator, targets)
 
     def _with(self, estimator: Estimator) -> Self:
-        twin: Any = object.__new__(type(self))
-        twin.__dict__.update(vars(self), estimator=estimator)
-        return twin
+        return rebuild(type(self), vars(self) | {"estimator": estimator})
 
     def is_at_chance(self, inputs: Rows, targets: Array) -> bool:
         """Tell whether the outputs fit `targets` no better than shuffled ones."""

@@ -21,6 +21,7 @@ from .._utils.rows import as_rows, is_dataset, is_frame, n_rows, take
 from .._utils.typing import Array, Estimator, Rows
 from . import net_training
 from .base import Model, log_odds
+from .wrappers import rebuild
 
 #: A tensor, or a dict or list of them: what a module's `forward` takes.
 Batch = Any
@@ -263,9 +264,7 @@ class NetModel(Model):
 
     def with_parts(self, **parts: Any) -> Self:
         """Return the model with some of the net's attributes replaced."""
-        net: Any = object.__new__(type(self.estimator))
-        net.__dict__.update(vars(self.estimator), **parts)
-        return self._with(net)
+        return self._with(rebuild(type(self.estimator), vars(self.estimator) | parts))
 
     def at_checkpoints(
         self, checkpoints: Sequence[Any] | None

@@ -1,8 +1,8 @@
 """Seeing through Pipelines, searches and frozen estimators, and copying them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar
 
 from sklearn import get_config
 from sklearn.base import BaseEstimator
@@ -14,6 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 from .._utils.optional import is_instance
 from .._utils.sklearn_private import BaseSearchCV
 from .._utils.typing import Estimator, Rows
+
+T = TypeVar("T")
 
 
 def is_net(estimator: Estimator) -> bool:
@@ -123,13 +125,14 @@ class _NetStandIn:
         self.net = net
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_net, (type(self.net), vars(self.net))
+        return rebuild, (type(self.net), vars(self.net))
 
 
-def _restore_net(cls: type, attributes: dict[str, Any]) -> Estimator:
-    net: Estimator = object.__new__(cls)
-    net.__dict__.update(attributes)
-    return net
+def rebuild(cls: type[T], attributes: Mapping[str, Any]) -> T:
+    """Make an object with these attributes, bypassing the class's pickling hooks."""
+    obj = object.__new__(cls)
+    obj.__dict__.update(attributes)
+    return obj
 
 
 def _nets(obj: Any) -> Iterator[Estimator]:
