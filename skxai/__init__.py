@@ -4,14 +4,17 @@ from . import metrics
 from ._base import explain
 from ._influence import InfluenceExplainer, RepresenterExplainer, TracInExplainer
 from ._prototypes import GraphInfluenceSelector, PrototypeSelector
-from ._results import ExampleExplanation
+from ._results import ExampleExplanation, ImageExplanation
 from ._stein import KSDExplainer
+from ._surrogate import LimeImageExplainer
 
 __all__ = [
     "ExampleExplanation",
     "GraphInfluenceSelector",
+    "ImageExplanation",
     "InfluenceExplainer",
     "KSDExplainer",
+    "LimeImageExplainer",
     "PrototypeSelector",
     "RepresenterExplainer",
     "TracInExplainer",

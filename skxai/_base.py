@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from ._models.wrappers import (
     check_trainable,
     find_explainer,
     is_fitted,
+    is_function,
     portable,
     rebuild,
     snapshot,
@@ -31,6 +33,7 @@ from ._models.wrappers import (
 )
 from ._results import ExampleExplanation
 from ._utils.blocks import join_blocks, map_blocks, rows_that_fit
+from ._utils.cache import cached
 from ._utils.rows import as_rows, is_dataset, n_rows, not_empty, take
 from ._utils.sklearn_private import (
     HasMethods,
@@ -87,12 +90,14 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
     _parameter_constraints: dict[str, list[Any]] = {
         "estimator": [HasMethods("fit")],
         "batch_size": [Interval(Integral, 1, None, closed="left"), None],
+        "memory": [str, Path, HasMethods("cache"), None],
         "n_jobs": [Integral, None],
         "random_state": ["random_state"],
         "verbose": ["verbose"],
     }
     estimator: Estimator
     batch_size: int | None
+    memory: Any = None
     n_jobs: int | None
     random_state: Any
     verbose: int
@@ -144,6 +149,14 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
             check_trainable(self.estimator)
             self.estimator_ = clone(thaw(self.estimator)).fit(X, y, **fit_params)
 
+    def _adapt(self, X: Rows) -> Rows:
+        """Set `_model`, and return `X` as its last step gets it."""
+        self._model, inputs = adapt(self.estimator_, not_empty(X), self.batch_size)
+        self._model_key = None
+        if self.memory is not None:
+            self._model_key = self._model.identity(take(inputs, slice(2)))
+        return inputs
+
     def _check_columns(self, X: Rows, *, reset: bool) -> None:
         shape = getattr(X, "shape", ())[1:]
         if reset:
@@ -162,13 +175,17 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
                 f"{self._row_shape}."
             )
 
+    def _cached(self, function: Callable[[], T], *key: Any) -> T:
+        """Call `function`, whose result depends only on the model and on `key`."""
+        return cached(self.memory, function, self._model_key, *key)
+
     def _map(
-        self, function: Callable[[slice], T], n: int, size: int, title: str
+        self, function: Callable[..., T], *parts: Rows, size: int, title: str
     ) -> Iterator[T]:
-        """Run `function` on `n` rows, in blocks of `batch_size` or else `size`."""
+        """Run `function` on blocks of `batch_size`, or else `size`, rows of `parts`."""
         return map_blocks(
             function,
-            n,
+            *parts,
             size=self.batch_size or size,
             n_jobs=self.n_jobs,
             progress=title if self.verbose else None,
@@ -187,7 +204,6 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     _rows_are_verified = False
     top_k: int
     units_: str
-    _model: Model
 
     @abstractmethod
     def _fit(self, inputs: Rows, targets: Array) -> None:
@@ -233,7 +249,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "None."
             )
         self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
-        self._model, inputs = adapt(self.estimator_, not_empty(X), self.batch_size)
+        inputs = self._adapt(X)
         self._check_model(self._model)
         targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)
         self.X_train_, self.y_train_ = X, self._model.decode(targets)
@@ -289,14 +305,8 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         title: str,
     ) -> Iterator[T]:
         """Run ``function(inputs, targets)`` on blocks of rows."""
-
-        def on_block(rows: slice) -> T:
-            return function(
-                take(inputs, rows), None if targets is None else targets[rows]
-            )
-
         size = min(512, rows_that_fit(self._query_bytes))
-        return self._map(on_block, n_rows(inputs), size, title)
+        return self._map(function, inputs, targets, size=size, title=title)
 
     def transform(self, X: Rows, y: Rows = None) -> Array:
         """Score every training row for every query. Positive means support.
@@ -376,6 +386,8 @@ def _frozen(model: Any) -> Any:
     """Clone a model, or a list of them, unless it is fitted."""
     if isinstance(model, list | tuple):
         return [_frozen(each) for each in model]
+    if is_function(model):
+        return model
     return (
         FrozenEstimator(thaw(model)) if is_fitted(model) else clone(model, safe=False)
     )

@@ -44,6 +44,9 @@ SELECTORS = [
     *(skxai.PrototypeSelector(2, method=method) for method in ("auto", "mmd", "graph")),
     skxai.GraphInfluenceSelector(2),
 ]
+SURROGATES = [
+    skxai.LimeImageExplainer(LogisticRegression(), image_shape=(1, -1), n_samples=16)
+]
 X, y = blobs()
 
 
@@ -73,7 +76,7 @@ def expected_failures(estimator):
 
 
 @parametrize_with_checks(
-    [cls(LogisticRegression()) for cls in EXAMPLE_EXPLAINERS] + SELECTORS,
+    [cls(LogisticRegression()) for cls in EXAMPLE_EXPLAINERS] + SELECTORS + SURROGATES,
     expected_failed_checks=expected_failures,
 )
 def test_scikit_learn_checks(estimator, check):

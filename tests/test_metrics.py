@@ -1,14 +1,19 @@
 import numpy as np
 import pytest
+import pytorch_msssim
+import torch
 from helpers import blobs, people, texts
 from scipy.stats import spearmanr
+from skimage import data
+from skimage.metrics import structural_similarity
+from skimage.transform import resize
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
-from skxai import InfluenceExplainer, KSDExplainer
+from skxai import InfluenceExplainer, KSDExplainer, metrics
 from skxai.metrics import coverage, hit_rate, linear_datamodeling_score
 from skxai.metrics._datamodeling import mean_spearman
 
@@ -74,3 +79,46 @@ def test_mean_spearman_matches_scipy():
     A, B = np.random.default_rng(0).integers(5, size=(2, 20, 3))
     expected = np.mean([spearmanr(a, b)[0] for a, b in zip(A.T, B.T, strict=True)])
     assert mean_spearman(A, B) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("noise", [0, 0.03, 0.3, 3])
+@pytest.mark.parametrize("n_channels", [1, 3, 5])
+def test_ms_ssim_matches_pytorch_msssim(noise, n_channels):
+    a = resize(data.astronaut(), (224, 256, n_channels)).transpose(2, 0, 1)
+    b = a + np.random.default_rng(0).normal(0, noise, a.shape)
+    expected = pytorch_msssim.ms_ssim(*torch.tensor(np.array([[a], [b]])), data_range=1)
+    found = metrics.ms_ssim(255 * a, 255 * b, data_range=255, channel_axis=0)
+    assert found == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_ms_ssim_of_one_scale_is_ssim():
+    a = data.camera()[200:220, 200:221]
+    expected = structural_similarity(
+        a, a // 2, gaussian_weights=True, use_sample_covariance=False
+    )
+    found = metrics.ms_ssim(a, a // 2, data_range=255)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_explanation_distance():
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 4, 5))
+    squares = [np.linalg.norm(x - y) ** 2 / 20 for x, y in zip(a, b, strict=True)]
+    assert np.allclose(metrics.explanation_distance(a, b), squares)
+    found = metrics.explanation_distance(1e-9 * a, b + 7, scale_free=True)
+    assert found[1] == pytest.approx(1 - np.corrcoef(a[1].flat, b[1].flat)[0, 1])
+    assert metrics.explanation_distance(a, 0 * a, scale_free=True).tolist() == [1] * 3
+    assert not metrics.explanation_distance(0 * a, 0 * a, scale_free=True).any()
+
+
+def test_deletion_gap_of_a_model_that_reads_one_pixel():
+    X, attribution = np.ones((1, 10, 10)), np.arange(100.0).reshape(1, 10, 10)
+
+    def gap(attribution, row):
+        return metrics.deletion_gap(
+            lambda X: X[:, row, 0], X, attribution, background=0
+        )
+
+    assert gap(attribution, 9) == 1
+    assert gap(-attribution, 9) == -1
+    assert gap(attribution, 6) == pytest.approx(6 / 9 - 3 / 9)
+    assert gap(0 * attribution, 2) == 0

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from numbers import Integral
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -11,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._base import ExampleExplainer
 from .._models import Model
 from .._models.layers import LayerChoice, is_network, network
-from .._utils.sklearn_private import HasMethods, Interval
+from .._utils.sklearn_private import Interval
 from .._utils.typing import Array, Rows
 from ..metrics import linear_datamodeling_score
 from .engine import Engine
@@ -23,10 +21,8 @@ class RetrainingExplainer(ExampleExplainer):
 
     _parameter_constraints = ExampleExplainer._parameter_constraints | {
         "n_subsets": [Interval(Integral, 3, None, closed="left")],
-        "memory": [str, Path, HasMethods("cache"), None],
     }
     n_subsets: int
-    memory: Any
     _engine: Engine
 
     def _set_engine(self, engine: Engine) -> None:

@@ -2,7 +2,8 @@
 
 from .._utils.typing import Estimator, Rows
 from .base import Model
-from .wrappers import is_net, split_pipeline
+from .function import FunctionModel
+from .wrappers import is_function, is_net, split_pipeline
 
 __all__ = ["Model", "adapt"]
 
@@ -14,6 +15,8 @@ def adapt(estimator: Estimator, X: Rows, batch_size: int | None) -> tuple[Model,
         from .net import NetModel
 
         model: Model = NetModel(steps, final, batch_size)
+    elif is_function(final):
+        model = FunctionModel(steps, final)
     else:
         model = Model(steps, final)
     return model, model.prepare(X, reset=True)

@@ -1,21 +1,27 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 import joblib
 import numpy as np
 from scipy.special import logsumexp, softmax
 from sklearn.base import clone, is_classifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from .._utils.blocks import rows_that_fit
+from .._utils.cache import digest
 from .._utils.rows import as_rows, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .holdout import trained_rows
 from .wrappers import portable, rebuild
 
 _CHANCE_ROWS = 256
+# A convolution slows down once its feature maps leave the processor's cache.
+_CALL_BYTES = 2**22
 
 
 class Model:
@@ -25,6 +31,8 @@ class Model:
     `encode` turns labels into *targets*: positions in `classes`, or a regressor's
     numbers. The other methods work on inputs and targets.
     """
+
+    output_name = "probability"
 
     def __init__(self, steps: list[Estimator], estimator: Estimator) -> None:
         self.steps = steps
@@ -80,6 +88,13 @@ class Model:
             )
         return targets
 
+    def encode_columns(self, y: Rows, n: int) -> Array:
+        """Return the targets for labels of shape (n,) or (n, k), in that shape."""
+        y = np.asarray(as_rows(y))
+        if y.ndim not in {1, 2} or len(y) != n or not y.size:
+            raise ValueError(f"X has {n} rows, but y has shape {y.shape}.")
+        return self.encode(y.ravel()).reshape(y.shape)
+
     def _find(self, y: Array) -> Array:
         """Return each label's position in `classes`, or -1."""
         if y.dtype.kind in "biuf" and self.classes.dtype.kind in "biuf":
@@ -131,6 +146,34 @@ class Model:
                 return decision[rows, targets]
         return log_odds(np.log(self.proba(inputs).astype(float) + 1e-30), targets)
 
+    def outputs(self, inputs: Rows, targets: Array, as_log_odds: bool = False) -> Array:
+        """Return each row's probabilities of k targets, or a regressor's prediction.
+
+        `targets` has shape (rows, k) or (1, k). A certainty has infinite log-odds.
+        """
+        if not self.is_classifier:
+            scores, targets = self.predict(inputs)[:, None], np.zeros((1, 1), np.intp)
+        elif as_log_odds and isinstance(self.estimator, LogisticRegression):
+            # Its binary probabilities round to 1 from log-odds of about 37.
+            scores = softmax(
+                per_class(self.estimator.decision_function(inputs)), axis=1
+            )
+        else:
+            scores = self.proba(inputs)
+        if not np.isfinite(scores).all():
+            raise ValueError(f"The output of {self.name} holds NaN or infinity.")
+        chosen = np.take_along_axis(scores, targets, axis=1).astype(np.float64)
+        if not (as_log_odds and self.is_classifier):
+            return chosen
+        is_other = np.arange(scores.shape[1]) != targets[..., None]
+        others = (self.check_proba(scores)[:, None] * is_other).sum(-1, dtype=float)
+        with np.errstate(divide="ignore"):
+            return np.log(chosen) - np.log(others)
+
+    def rows_per_call(self, row_bytes: int) -> int:
+        """Count the rows of this size that make a batch worth a call."""
+        return min(max(1, _CALL_BYTES // row_bytes), rows_that_fit(row_bytes))
+
     def check_proba(self, proba: Array) -> Array:
         """Return `proba` if each of its rows is a distribution over the classes."""
         proba = np.asarray(proba)
@@ -142,6 +185,11 @@ class Model:
             "Each row must be non-negative and sum to 1. For a skorch module that "
             "returns logits, set criterion=torch.nn.CrossEntropyLoss."
         )
+
+    def identity(self, inputs: Rows) -> str:
+        """Hash the fitted model, and what it gives, in case its code was edited."""
+        outputs = self.outputs(deepcopy(inputs), np.zeros((1, 1), np.intp))
+        return digest(self) + joblib.hash(outputs)
 
     def fingerprint(self) -> str:
         """Hash the estimator's settings, but not what it has learned."""

@@ -162,6 +162,11 @@ class NetModel(Model):
         own = net.get_params_for("iterator_valid").get("batch_size", net.batch_size)
         return self.batch_size or (own if own > 0 else 1024)
 
+    def rows_per_call(self, row_bytes: int) -> int:
+        """Count the rows of this size that make a batch worth a call."""
+        on_cpu = next(self.module.parameters()).is_cpu
+        return super().rows_per_call(row_bytes) * (1 if on_cpu else 16)
+
     def _load(self, dataset: Rows, size: int | None = None) -> Iterator[Any]:
         options = self.estimator.get_params_for("iterator_valid") | {
             "batch_size": size or self.rows_per_batch,

@@ -23,8 +23,15 @@ def is_net(estimator: Estimator) -> bool:
     return is_instance(estimator, "skorch.NeuralNet")
 
 
+def is_function(estimator: Estimator) -> bool:
+    """Tell whether the model is a plain callable."""
+    return callable(estimator) and not hasattr(estimator, "fit")
+
+
 def is_fitted(estimator: Estimator) -> bool:
-    """Tell whether `estimator` is fitted. An initialised skorch net is."""
+    """Tell whether `estimator` is fitted. An initialised net and a function are."""
+    if is_function(estimator):
+        return True
     while isinstance(estimator := thaw(estimator), Pipeline):
         estimator = estimator.steps[-1][1]
     if is_net(estimator):  # skorch's answer to scikit-learn differs by version
@@ -105,7 +112,13 @@ def check_trainable(estimator: Estimator) -> None:
 
 
 def snapshot(estimator: Estimator) -> Estimator:
-    """Return a copy that no later change to `estimator` reaches."""
+    """Return a copy that no later change to `estimator` reaches.
+
+    A function may hold anything, so it is copied only if it is an estimator's method.
+    """
+    owner = getattr(estimator, "__self__", None)
+    if is_function(estimator) and not hasattr(owner, "fit"):
+        return estimator
     return deepcopy(portable(thaw(estimator)))
 
 

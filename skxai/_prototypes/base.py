@@ -17,7 +17,7 @@ from .._models import adapt
 from .._models.features import layer_features
 from .._results import ExampleExplanation
 from .._utils.blocks import join_blocks, rows_that_fit
-from .._utils.rows import as_rows, n_rows, not_empty, stack, take
+from .._utils.rows import as_rows, n_rows, not_empty, stack
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions
 from .._utils.typing import Array, Matrix, Rows
 
@@ -127,13 +127,15 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         self._is_fitted = True
 
     def _map_queries(
-        self, function: Callable[[Cloud, slice], T], X: Rows, title: str
+        self, function: Callable[[Cloud, Array | bool], T], X: Rows, y: Rows, title: str
     ) -> Iterator[T]:
+        """Run ``function(queries, allowed)``, where `y` rules out other classes."""
         check_is_fitted(self)
         self._check_columns(X, reset=False)
 
-        def on_block(rows: slice) -> T:
-            return function(self._cloud(self._raw_features(take(X, rows))), rows)
+        def on_block(rows: Rows, groups: Array | None) -> T:
+            allowed = True if groups is None else groups[:, None] == self._groups
+            return function(self._cloud(self._raw_features(rows)), allowed)
 
         size = min(
             2048,
@@ -143,25 +145,24 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 else 32 * self._points.size
             ),
         )
-        return self._map(on_block, n_rows(not_empty(X)), size, title)
+        groups = self._query_groups(not_empty(X), y)
+        return self._map(on_block, X, groups, size=size, title=title)
 
     def _nearest(self, X: Rows) -> tuple[Array, Array]:
         """Return the position of each row's nearest chosen row, and its distance."""
 
-        def on_block(queries: Cloud, _: slice) -> tuple[Array, Array]:
+        def on_block(queries: Cloud, _: Array | bool) -> tuple[Array, Array]:
             distances = queries.distances(self._points)
             return distances.argmin(axis=1), np.sqrt(distances.min(axis=1))
 
         nearest, distances = zip(
-            *self._map_queries(on_block, as_rows(X), "predict"), strict=True
+            *self._map_queries(on_block, as_rows(X), None, "predict"), strict=True
         )
         return stack(nearest), stack(distances)
 
-    def _allowed(self, X: Rows, y: Rows) -> Callable[[slice], Array | bool]:
-        """Return a function that masks, for a run of queries, rows of other classes."""
-        check_is_fitted(self)
+    def _query_groups(self, X: Rows, y: Rows) -> Array | None:
         if y is None or self.classes_ is None:
-            return lambda _: True
+            return None
         y = column_or_1d(y)
         check_consistent_length(np.empty(n_rows(X)), y)
         if unknown := set(y.tolist()) - set(self.classes_.tolist()):
@@ -169,8 +170,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 f"y holds the unknown label {unknown.pop()!r}. The classes are "
                 f"{self.classes_.tolist()}."
             )
-        labels = self.classes_[self._groups]
-        return lambda rows: y[rows, None] == labels
+        return np.asarray(np.searchsorted(self.classes_, y))
 
     def transform(self, X: Rows, y: Rows = None) -> Array:
         """Return the kernel between each row and each chosen row.
@@ -187,10 +187,10 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ndarray of shape (n_rows, n_chosen)
         """
         X = as_rows(X)
-        allowed = self._allowed(X, y)
         blocks = self._map_queries(
-            lambda queries, rows: self._kernel(queries, self._points) * allowed(rows),
+            lambda queries, allowed: self._kernel(queries, self._points) * allowed,
             X,
+            y,
             "transform",
         )
         return join_blocks(blocks, n_rows(X), axis=0)
@@ -253,11 +253,12 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             are `y`, or else what `predict` gives.
         """
         X = as_rows(X)
-        allowed = self._allowed(X, y)
 
-        def on_block(queries: Cloud, rows: slice) -> tuple[Array, Array, Array]:
+        def on_block(
+            queries: Cloud, allowed: Array | bool
+        ) -> tuple[Array, Array, Array]:
             distances = queries.distances(self._points)
-            scores = self._kernel(queries, self._points) * allowed(rows)
+            scores = self._kernel(queries, self._points) * allowed
             # Far from every row a radial kernel is 0, but distance still orders them.
             order = np.lexsort((distances, -scores))[:, : self.top_k]
             return (
@@ -267,7 +268,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             )
 
         order, scores, labels = map(
-            stack, zip(*self._map_queries(on_block, X, "explain"), strict=True)
+            stack, zip(*self._map_queries(on_block, X, y, "explain"), strict=True)
         )
         if self.classes_ is None:
             row_labels = np.full(len(self._all_groups), -1)

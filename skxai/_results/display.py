@@ -8,6 +8,7 @@ import numpy as np
 from narwhals.dependencies import is_into_series
 from scipy import sparse
 
+from .._utils.images import ImageLayout
 from .._utils.rows import as_rows, is_dataset, is_frame, n_rows
 from .._utils.typing import Array, Rows
 
@@ -77,25 +78,6 @@ def summaries(X: Rows, width: int) -> list[str]:
     ]
 
 
-def channels_last(images: Array, channel_axis: int | None) -> Array:
-    """Return a batch of images with shape (n, height, width, channels).
-
-    `channel_axis` indexes one image. By default 3-D batches are grey, and in 4-D
-    ones a single end axis of size 1, 3 or 4 is the channel.
-    """
-    if images.ndim == 3:
-        return images[..., None]
-    if channel_axis is None:
-        found = [axis for axis in (0, -1) if images.shape[1:][axis] in {1, 3, 4}]
-        if len(found) != 1:
-            raise ValueError(
-                f"Cannot tell which axis of an image of shape {images.shape[1:]} holds "
-                "the channels. Set channel_axis to 0 or -1."
-            )
-        channel_axis = found[0]
-    return np.moveaxis(images, 1, -1) if channel_axis == 0 else images
-
-
 def pictures(
     X: Rows, image_shape: tuple[int, ...] | None, channel_axis: int | None
 ) -> Array | None:
@@ -107,7 +89,7 @@ def pictures(
         X = np.reshape(X.toarray() if sparse.issparse(X) else X, (-1, *image_shape))
     if not isinstance(X, np.ndarray) or X.ndim not in {3, 4}:
         return None
-    return channels_last(X, channel_axis)
+    return ImageLayout.of(X, None, channel_axis).to_last(X)
 
 
 def to_rgb(images: Array) -> Array:

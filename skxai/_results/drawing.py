@@ -12,7 +12,7 @@ from .display import cell
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 SUPPORTS, OPPOSES, NEUTRAL = "#0072B2", "#D55E00", "#333333"
-_FONT_SIZE = 8
+FONT_SIZE = 8
 _IMAGES_ACROSS = 11
 # A table is laid out in characters and lines of its monospaced font.
 _CHARACTER_INCHES, _LINE_INCHES = 0.068, 0.19
@@ -57,7 +57,7 @@ def axes(ax: Any, width: float, height: float) -> Any:
 
 def write(ax: Any, x: float, y: float, text: str, **style: Any) -> None:
     """Draw text as it is, never as mathematics."""
-    style = {"size": _FONT_SIZE, "va": "center"} | style
+    style = {"size": FONT_SIZE, "va": "center"} | style
     ax.text(x, y, text, parse_math=False, usetex=False, **style)
 
 
@@ -91,7 +91,7 @@ def draw(
         }
         ax, hidden = _draw_table(groups, table, score_name, ax)
         title += f" ({hidden} more columns not shown)" * bool(hidden)
-    ax.set_title(title.strip(), size=_FONT_SIZE + 1, wrap=True)
+    ax.set_title(title.strip(), size=FONT_SIZE + 1, wrap=True)
     ax.set_axis_off()
     return ax
 

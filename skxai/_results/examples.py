@@ -11,11 +11,10 @@ from .._utils.optional import require
 from .._utils.rows import take
 from .._utils.typing import Array, Rows
 from . import display
+from .base import QueryResult
 from .drawing import NEUTRAL, OPPOSES, SUPPORTS, Group, Line, View, draw
-from .markup import html_table, html_text, text_table
 
 _NO_SUPPORT = "no training row supports this prediction"
-_MAX_QUERIES_SHOWN = 5
 
 
 class _Entry(NamedTuple):
@@ -29,7 +28,7 @@ class _Entry(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class ExampleExplanation:
+class ExampleExplanation(QueryResult):
     """The training rows behind each of some predictions.
 
     A positive score always means that the row supports the prediction. The arrays
@@ -70,9 +69,6 @@ class ExampleExplanation:
         rows = display.materialise(take(X, positions))
         return cls(_positions=positions, _rows=rows, _row_labels=y[positions], **fields)
 
-    def __len__(self) -> int:
-        return len(self.indices)
-
     def _entries(self, query: int) -> list[_Entry]:
         sides = [("supports", 1, self.indices, self.scores)]
         if self.opposing_indices is not None and self.opposing_scores is not None:
@@ -94,7 +90,7 @@ class ExampleExplanation:
     def _names(self) -> tuple[Sequence[Any], Sequence[Any]]:
         """Return what to call the queries and the retrieved rows."""
         return (
-            display.row_names(self.queries) or range(len(self)),
+            self._query_names(),
             display.row_names(self._rows) or self._positions.tolist(),
         )
 
@@ -186,12 +182,7 @@ class ExampleExplanation:
         -------
         matplotlib.axes.Axes
         """
-        everything = np.arange(len(self))
-        chosen = (
-            everything[:_MAX_QUERIES_SHOWN]
-            if queries is None
-            else everything[np.atleast_1d(queries)]
-        )
+        chosen = self._chosen(queries)
         groups = [
             Group(
                 self._lines(query, len(self._positions) + i),
@@ -203,11 +194,11 @@ class ExampleExplanation:
             [self._rows, take(self.queries, chosen)],
             View(columns, image_shape, channel_axis),
         )
-        return draw(groups, parts, view, "score", f"Scores: {self.units}", ax)
+        return draw(groups, parts, view, "score", self._about(), ax)
 
     def _tables(self, width: int) -> Iterator[list[list[str]]]:
         """Yield the printed cells for each of the first queries."""
-        for query in range(min(len(self), _MAX_QUERIES_SHOWN)):
+        for query in self._chosen(None):
             head, *lines = self._lines(query)
             own = display.summaries(take(self.queries, np.array([query])), width)[0]
             slots = np.array([line.position for line in lines], dtype=np.intp)
@@ -220,17 +211,5 @@ class ExampleExplanation:
                 cells.insert(1, ["", "", "", f"({_NO_SUPPORT})"])
             yield cells
 
-    def _title(self) -> str:
-        more = f", the first {_MAX_QUERIES_SHOWN} shown" * (
-            len(self) > _MAX_QUERIES_SHOWN
-        )
-        count = "1 query" if len(self) == 1 else f"{len(self)} queries"
-        return f"ExampleExplanation of {count}{more}. Scores: {self.units}."
-
-    def __repr__(self) -> str:
-        tables = ("\n".join(text_table(cells)) for cells in self._tables(60))
-        return self._title() + "\n" + "\n\n".join(tables)
-
-    def _repr_html_(self) -> str:
-        tables = "".join(map(html_table, self._tables(160)))
-        return f"<div>{html_text(self._title(), 'p')}{tables}</div>"
+    def _about(self) -> str:
+        return f"Scores: {self.units}"

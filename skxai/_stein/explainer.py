@@ -250,19 +250,18 @@ class KSDExplainer(ExampleExplainer):
         )
         points = self._kernel.points(*self._coordinates(rows))
 
-        def pairs_with_earlier_rows(block: slice) -> float:
-            own = points.take(block)
+        def pairs_with_earlier_rows(positions: Array) -> float:
+            own = points.take(slice(positions[0], positions[-1] + 1))
             parts = [np.tril(self._kernel(own, own), -1)]
-            earlier = self._against(own, points.take(slice(block.start)))
+            earlier = self._against(own, points.take(slice(positions[0])))
             return sum(
                 float(part.sum(dtype=np.float64)) for part in chain(parts, earlier)
             )
 
-        return (
-            2
-            * sum(self._map(pairs_with_earlier_rows, n, 512, "discrepancy"))
-            / (n * (n - 1))
+        sums = self._map(
+            pairs_with_earlier_rows, np.arange(n), size=512, title="discrepancy"
         )
+        return 2 * sum(sums) / (n * (n - 1))
 
     def mislabel_scores(self) -> Array:
         """Rank the training rows by how much the model disagrees with their labels.

@@ -1,6 +1,7 @@
 """Splitting work into blocks that fit in memory, and running them over joblib."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
 from typing import TypeVar
 
 import numpy as np
@@ -9,7 +10,8 @@ from sklearn import get_config
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
-from .typing import Array
+from .rows import n_rows, take
+from .typing import Array, Rows
 
 T = TypeVar("T")
 
@@ -35,24 +37,24 @@ def tiles(n_train: int, n_queries: int) -> list[slice]:
 
 
 def map_blocks(
-    function: Callable[[slice], T],
-    n: int,
-    *,
+    function: Callable[..., T],
+    *parts: Rows,
     size: int,
-    n_jobs: int | None = None,
+    n_jobs: int | None = 1,
     progress: str | None = None,
 ) -> Iterator[T]:
-    """Yield `function` of each run of at most `size` out of `n` rows, in order.
+    """Yield `function` of each run of at most `size` rows of `parts`, in order.
 
-    `progress` is the title of a progress bar, or None for no bar.
+    A part may be None. `progress` is the title of a progress bar, or None for no bar.
     """
-    workers = effective_n_jobs(n_jobs)
+    n, workers = n_rows(parts[0]), effective_n_jobs(n_jobs)
     blocks = runs(n, min(size, -(-n // workers)))
+    tasks = ([None if X is None else take(X, rows) for X in parts] for rows in blocks)
     if workers == 1:
-        results = map(function, blocks)
+        results = starmap(function, tasks)
     else:
         parallel = Parallel(n_jobs, prefer="threads", return_as="generator")
-        results = parallel(delayed(function)(block) for block in blocks)
+        results = parallel(delayed(function)(*task) for task in tasks)
     if progress is None:
         return results
     return iter(tqdm(results, desc=progress, total=len(blocks), unit="block"))

@@ -1,7 +1,9 @@
 """Counting and selecting rows, whatever container holds them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import narwhals as nw
 import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy import sparse
@@ -39,14 +41,27 @@ def as_rows(X: Rows) -> Rows:
         return X
     if isinstance(X, Sequence) and len(X) and isinstance(X[0], str | Mapping):
         return list(X)
+    if isinstance(X, Sequence) and len(X) and is_instance(X[0], "PIL.Image.Image"):
+        _check_pictures(X)
     rows = np.asarray(X)
     # NumPy turns every cell into a string if one is.
     mixed = isinstance(X, Sequence) and rows.dtype.kind == "U"
     return np.asarray(X, dtype=object) if mixed else rows
 
 
+def _check_pictures(pictures: Sequence[Any]) -> None:
+    forms = {(picture.mode, picture.size) for picture in pictures}
+    if len(forms) > 1 or pictures[0].mode.startswith("P"):
+        raise ValueError(
+            "PIL images must share one size and one mode without a palette, but these "
+            f'have {sorted(forms)[:3]}. Use their .convert("RGB") and .resize methods.'
+        )
+
+
 def n_rows(X: Rows) -> int:
     """Count the rows of `X`."""
+    if isinstance(X, np.ndarray) and X.ndim:
+        return len(X)
     return num_samples(next(iter(X.values())) if isinstance(X, Mapping) else X)
 
 
@@ -71,6 +86,20 @@ def spaced(n: int, limit: int) -> Array:
 def dense(X: Matrix) -> Array:
     """Return a block of rows as a NumPy array."""
     return X.toarray() if sparse.issparse(X) else np.asarray(X)
+
+
+def like(X: Rows, values: Array) -> Rows:
+    """Put an array of rows in the container of `X`, with its columns and dtypes."""
+    if isinstance(X, np.ndarray):
+        return values
+    if sparse.issparse(X):
+        return type(X)(values)
+    if is_instance(X, "pandas.DataFrame"):
+        frame = type(X)(values, columns=X.columns, copy=False)
+        is_uniform = (X.dtypes == values.dtype).all()
+        return frame if is_uniform else frame.astype(X.dtypes)
+    old = nw.from_native(X)
+    return nw.from_numpy(values, old.schema, backend=old.implementation).to_native()
 
 
 def stack(blocks: Sequence[Matrix], *, axis: int = 0) -> Matrix:

@@ -9,6 +9,7 @@ from sklearn.utils._openmp_helpers import _openmp_effective_n_threads as openmp_
 from sklearn.utils._param_validation import (
     HasMethods,
     Interval,
+    Options,
     StrOptions,
     validate_params,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "HasMethods",
     "Interval",
     "LinearClassifierMixin",
+    "Options",
     "StrOptions",
     "check_sample_weight",
     "fit_context",

@@ -1,17 +1,16 @@
 """How well an explainer's scores predict real retraining."""
 
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
 from sklearn.utils import check_random_state
 from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import check_memory
 
 from .._models import Model
 from .._models.wrappers import find_explainer, weight_params
+from .._utils.cache import cached
 from .._utils.rows import take
 from .._utils.sklearn_private import Interval, validate_params
 from .._utils.typing import Array, Estimator, Rows
@@ -93,20 +92,23 @@ def linear_datamodeling_score(
             "retrained on them. In a search, use StratifiedKFold."
         )
     subsets = np.array([_subset(groups, fraction, rng) for _ in range(n_subsets)])
-    memory = str(memory) if isinstance(memory, Path) else memory
-    outputs = check_memory(memory).cache(
-        _retrained_outputs, ignore=["model", "n_jobs"]
-    )(
-        model,
+    inputs, weights = model.prepare(explainer.X_train_), explainer._sample_weight
+    seeds, explained = rng.randint(2**31 - 1, size=n_subsets), model.predict(queries)
+    job = inputs, targets, weights, queries, explained
+    outputs = cached(
+        memory,
+        lambda: np.array(
+            Parallel(n_jobs)(
+                delayed(_retrained_outputs)(
+                    model, np.flatnonzero(mask), int(seed), *job
+                )
+                for mask, seed in zip(subsets, seeds, strict=True)
+            )
+        ),
         model.fingerprint(),
-        model.prepare(explainer.X_train_),
-        targets,
-        explainer._sample_weight,
         subsets,
-        rng.randint(2**31 - 1, size=n_subsets),
-        queries,
-        model.predict(queries),
-        n_jobs,
+        seeds,
+        job,
     )
     if on_loss:
         outputs = -np.abs(outputs - model.encode(y))
@@ -131,27 +133,15 @@ def _subset(groups: Array, fraction: float, rng: np.random.RandomState) -> Array
 
 def _retrained_outputs(
     model: Model,
-    fingerprint: str,
+    rows: Array,
+    seed: int,
     inputs: Rows,
     targets: Array,
     weights: Array | None,
-    subsets: Array,
-    seeds: Array,
     queries: Rows,
     explained: Array,
-    n_jobs: int | None,
 ) -> Array:
-    """Return (subsets, queries) outputs. A cache knows `model` by `fingerprint`."""
-
-    def retrain(rows: Array, seed: int) -> Array:
-        params = weight_params(
-            model.estimator, None if weights is None else weights[rows]
-        )
-        twin = model.retrained(take(inputs, rows), targets[rows], seed, **params)
-        return twin.margin(queries, explained)
-
-    jobs = (
-        delayed(retrain)(np.flatnonzero(mask), int(seed))
-        for mask, seed in zip(subsets, seeds, strict=True)
-    )
-    return np.array(Parallel(n_jobs)(jobs))
+    """Return the queries' outputs from a model trained on `rows` alone."""
+    params = weight_params(model.estimator, None if weights is None else weights[rows])
+    twin = model.retrained(take(inputs, rows), targets[rows], seed, **params)
+    return twin.margin(queries, explained)

@@ -1,0 +1,55 @@
+"""What every result shares: its queries, and its printed and notebook forms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._utils.typing import Array, Rows
+from .display import row_names
+from .markup import html_table, html_text, text_table
+
+_MAX_QUERIES_SHOWN = 5
+
+
+class QueryResult(ABC):
+    """An explanation of each of some queries."""
+
+    labels: Array
+    queries: Rows
+
+    @abstractmethod
+    def _about(self) -> str:
+        """Say what the numbers mean."""
+
+    @abstractmethod
+    def _tables(self, width: int) -> Iterator[list[list[str]]]:
+        """Yield the printed cells for each of the first queries."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _query_names(self) -> Sequence[Any]:
+        return row_names(self.queries) or range(len(self))
+
+    def _chosen(self, queries: int | Sequence[int] | None) -> Array:
+        """Return the positions of the queries to show: the first few by default."""
+        everything = np.arange(len(self))
+        if queries is None:
+            return everything[:_MAX_QUERIES_SHOWN]
+        return everything[np.atleast_1d(queries)]
+
+    def _title(self) -> str:
+        count = "1 query" if len(self) == 1 else f"{len(self)} queries"
+        if len(self) > _MAX_QUERIES_SHOWN:
+            count += f", the first {_MAX_QUERIES_SHOWN} shown"
+        return f"{type(self).__name__} of {count}. {self._about()}."
+
+    def __repr__(self) -> str:
+        tables = ("\n".join(text_table(cells)) for cells in self._tables(60))
+        return self._title() + "\n" + "\n\n".join(tables)
+
+    def _repr_html_(self) -> str:
+        tables = "".join(map(html_table, self._tables(160)))
+        return f"<div>{html_text(self._title(), 'p')}{tables}</div>"

@@ -1,0 +1,117 @@
+"""What the surrogate explainers share: the model as a box that is only called."""
+
+from abc import abstractmethod
+from copy import deepcopy
+from numbers import Integral, Real
+from typing import Self
+
+import numpy as np
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._base import BaseExplainer
+from .._models.wrappers import is_fitted
+from .._utils.blocks import runs
+from .._utils.rows import as_rows, n_rows, not_empty, take
+from .._utils.sklearn_private import HasMethods, Interval, StrOptions, fit_context
+from .._utils.typing import Array, Rows
+
+
+class SurrogateExplainer(BaseExplainer):
+    """An explainer that fits a simple model to the outputs near each query."""
+
+    _parameter_constraints = BaseExplainer._parameter_constraints | {
+        "estimator": [HasMethods("fit"), callable],
+        "kernel_width": [
+            Interval(Real, 0, None, closed="right"),
+            StrOptions({"auto"}),
+        ],
+        "n_samples": [
+            Interval(Integral, 2, None, closed="left"),
+            StrOptions({"auto"}),
+        ],
+        "output": [StrOptions({"probability", "log_odds"})],
+    }
+    output: str
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = not is_fitted(self.estimator)
+        return tags
+
+    @abstractmethod
+    def _fit(self, X: Rows) -> None:
+        """Check the training rows, and learn how to sample."""
+
+    @fit_context(prefer_skip_nested_validation=False)
+    def fit(self, X: Rows, y: Rows = None) -> Self:
+        """Take in the training rows, and train the estimator if it is not fitted.
+
+        Parameters
+        ----------
+        X : array-like
+            Rows in the form that the estimator takes.
+        y : array-like of shape (n_rows,), optional
+            Their labels, which only an unfitted estimator needs.
+
+        Returns
+        -------
+        self
+        """
+        X = as_rows(X)
+        self._fit_model(X, y)
+        self._fit(not_empty(X))
+        self._adapt(_copied(X, slice(2)))
+        self._is_fitted = True
+        return self
+
+    def _check_queries(self, X: Rows) -> Rows:
+        check_is_fitted(self)
+        X = as_rows(X)
+        self._check_columns(X, reset=False)
+        return not_empty(X)
+
+    def _targets(self, X: Rows, y: Rows, size: int) -> Array:
+        """Return what to explain for each query, with the shape of `y`."""
+        model = self._model
+        if y is None or not model.is_classifier:
+            blocks = runs(n_rows(X), self.batch_size or size)
+            return np.concatenate(
+                [model.predict(model.prepare(_copied(X, rows))) for rows in blocks]
+            )
+        return model.encode_columns(y, n_rows(X))
+
+    def _outputs(self, rows: Rows, targets: Array) -> Array:
+        """Call the model. `targets` has shape (rows, k) or (1, k)."""
+        inputs = self._model.prepare(rows)
+        return self._model.outputs(inputs, targets, self.output == "log_odds")
+
+    @property
+    def _units(self) -> str:
+        if not self._model.is_classifier:
+            return "the prediction"
+        return "log-odds" if self.output == "log_odds" else self._model.output_name
+
+
+def _copied(X: Rows, rows: slice) -> Rows:
+    """Select rows that a model may write to."""
+    return deepcopy(take(X, rows))
+
+
+def one_column(y: Rows) -> Rows:
+    """Return `y`, which must name one class for each query."""
+    if y is None or np.ndim(y := as_rows(y)) == 1:
+        return y
+    if np.shape(y)[1:] != (1,):
+        raise ValueError(
+            f"transform takes one class for each row, but y has shape {np.shape(y)}. "
+            "Use explain for several."
+        )
+    return np.ravel(y)
+
+
+def finite_log_odds(outputs: Array) -> Array:
+    """Put one query's infinite outputs, such as a forest's, just beyond the rest."""
+    is_finite = np.isfinite(outputs)
+    limit = np.abs(outputs).max(axis=0, where=is_finite, initial=0) + np.log(2)
+    return np.clip(outputs, -limit, limit)

@@ -1,0 +1,96 @@
+"""Images as users hold them: grey or in bands, channels first or last, or flat."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from sklearn.utils import check_array
+
+from .rows import dense, is_frame, like
+from .typing import Array, Rows
+
+
+def find_channel_axis(shape: tuple[int, ...], channel_axis: int | None) -> int | None:
+    """Return the axis of one image that holds its channels, or None if it is grey.
+
+    By default it is the one end axis of size 1, 3 or 4.
+    """
+    if len(shape) == 2:
+        return None
+    if channel_axis is not None:
+        return channel_axis
+    found = [axis for axis in (0, -1) if shape[axis] in {1, 3, 4}]
+    if len(found) != 1:
+        raise ValueError(
+            f"Cannot tell which axis of an image of shape {shape} holds the channels. "
+            "Set channel_axis to 0 or -1."
+        )
+    return found[0]
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    """The shape of one image in the user's order, and where its channels are."""
+
+    shape: tuple[int, ...]
+    channel_axis: int | None
+
+    @classmethod
+    def of(
+        cls, X: Rows, image_shape: tuple[int, ...] | None, channel_axis: int | None
+    ) -> Self:
+        """Find the layout of a batch of images or of flat rows."""
+        row = np.shape(X)[1:]
+        if image_shape is None and len(row) not in {2, 3}:
+            raise ValueError(
+                f"X must be a batch of images, but has shape {np.shape(X)}. Pass one "
+                "image as X[None]. For images held as flat rows, set image_shape."
+            )
+        try:
+            shape = np.empty(row, bool).reshape(image_shape or row).shape
+        except ValueError:
+            shape = ()
+        if len(shape) not in {2, 3}:
+            raise ValueError(
+                f"image_shape={image_shape} does not make an image of a row of shape "
+                f"{row}."
+            )
+        return cls(shape, find_channel_axis(shape, channel_axis))
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """The height and width."""
+        return self.shape[1:] if self.channel_axis == 0 else self.shape[:2]
+
+    def images(self, X: Rows) -> Array:
+        """Return the rows of `X` as an array of finite images in their own dtype."""
+        if is_frame(X):
+            X = check_array(X, input_name="X")
+        images = check_array(dense(X), allow_nd=True, input_name="X")
+        return images.reshape(-1, *self.shape)
+
+    def rows(self, images: Array, X: Rows) -> Rows:
+        """Return images in the shape and container of `X`."""
+        return like(X, images.reshape(-1, *X.shape[1:]))
+
+    def to_last(self, images: Array) -> Array:
+        """View one image, or a batch, with the channels last."""
+        if self.channel_axis is None:
+            return images[..., None]
+        return np.moveaxis(images, -3, -1) if self.channel_axis == 0 else images
+
+    def from_last(self, images: Array) -> Array:
+        """Undo `to_last`."""
+        if self.channel_axis is None:
+            return images[..., 0]
+        return np.moveaxis(images, -1, -3) if self.channel_axis == 0 else images
+
+
+def cast_pixels(values: Array, dtype: np.dtype[np.generic]) -> Array:
+    """Return the nearest values that an image of this dtype can hold."""
+    if dtype.kind == "b":
+        return values > 0.5
+    if dtype.kind in "iu" and values.dtype != dtype:
+        limits = np.iinfo(dtype.str)
+        values = np.clip(np.rint(values, dtype=np.float64), limits.min, limits.max)
+    return values.astype(dtype, copy=False)

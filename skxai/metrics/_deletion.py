@@ -1,0 +1,107 @@
+"""Whether a prediction falls when what an explanation points to is deleted."""
+
+from typing import Any
+
+import numpy as np
+
+from .._models import Model, adapt
+from .._models.wrappers import snapshot
+from .._utils.blocks import runs
+from .._utils.images import ImageLayout, cast_pixels
+from .._utils.rows import as_rows, n_rows, take
+from .._utils.typing import Array, Estimator, Rows
+from ._distance import attribution_of
+
+_SHARES = np.arange(1, 10) / 10
+
+
+def deletion_gap(
+    estimator: Estimator,
+    X: Rows,
+    explanation: Any,
+    y: Rows = None,
+    *,
+    background: Rows = None,
+    image_shape: tuple[int, ...] | None = None,
+    channel_axis: int | None = None,
+) -> float:
+    """Return how much better a prediction survives deleting what matters least.
+
+    From 10% to 90% of the pixels are deleted, the lowest attributions first and then
+    the highest first. The gap is the difference in the mean class probability, or in
+    a regressor's mean prediction. Higher is better, and a random order gives about 0.
+
+    Parameters
+    ----------
+    estimator : estimator, Pipeline, skorch net or callable
+        The fitted model.
+    X : array-like
+        The images that were explained, as the model takes them.
+    explanation : ImageExplanation or array-like of shape (n_images, height, width)
+        Their attributions, from any method.
+    y : array-like of shape (n_queries,), optional
+        The classes that were explained. By default, the result's or the predicted ones.
+    background : float or array-like of shape (n_channels,), optional
+        The colour of a deleted pixel. By default, its image's mean colour.
+    image_shape : tuple of int, optional
+        The shape of one image, where images are held as flat rows.
+    channel_axis : {0, -1}, optional
+        The axis of one image that holds its channels, if that is ambiguous.
+
+    Returns
+    -------
+    float
+        The mean over the queries.
+    """
+    X, attribution = as_rows(X), attribution_of(explanation)
+    model = adapt(snapshot(estimator), take(X, slice(2)), None)[0]
+    y = getattr(explanation, "labels", None) if y is None else y
+    if y is None or not model.is_classifier:
+        targets = model.predict(model.prepare(X))
+    else:
+        targets = model.encode(y)
+    layout = ImageLayout.of(X, image_shape, channel_axis)
+    if attribution.shape != (n_rows(X), *layout.size):
+        raise ValueError(
+            f"The attributions have shape {attribution.shape}, but X needs "
+            f"{(n_rows(X), *layout.size)}."
+        )
+    return float(image_gaps(model, X, attribution, targets, layout, background).mean())
+
+
+def _deleted(attribution: Array) -> Array:
+    """Rank cells for deleting the lowest first and the highest first, as shares."""
+    flat = attribution.ravel()
+    shares = np.empty((2, flat.size), np.float32)
+    for share, key in zip(shares, (flat, -flat), strict=True):
+        # Ties go in one order both ways, so that they add nothing to the gap.
+        share[np.argsort(key, kind="stable")] = (np.arange(flat.size) + 0.5) / flat.size
+    return (shares[:, None] < _SHARES[:, None]).reshape(-1, *attribution.shape)
+
+
+def _gap(outputs: Array) -> float:
+    least_first, most_first = outputs.reshape(2, -1).mean(axis=1)
+    return least_first - most_first
+
+
+def image_gaps(
+    model: Model,
+    X: Rows,
+    attributions: Array,
+    targets: Array,
+    layout: ImageLayout,
+    colour: Rows = None,
+) -> Array:
+    """Return the deletion gap of each image."""
+    gaps = []
+    images = layout.to_last(layout.images(X))
+    for image, attribution, target in zip(images, attributions, targets, strict=True):
+        fill = image.mean(axis=(0, 1), dtype=float) if colour is None else colour
+        fill = cast_pixels(np.asarray(fill), image.dtype)
+        deleted, outputs = _deleted(attribution)[..., None], []
+        for run in runs(len(deleted), model.rows_per_call(image.nbytes)):
+            batch = layout.from_last(np.where(deleted[run], fill, image))
+            rows = layout.rows(np.ascontiguousarray(batch), X)
+            outputs.append(model.outputs(model.prepare(rows), np.array([[target]])))
+        gaps.append(_gap(np.concatenate(outputs)))
+    return np.array(gaps)

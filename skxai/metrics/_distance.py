@@ -1,0 +1,62 @@
+"""How much two explanations of the same queries differ."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.metrics.pairwise import paired_cosine_distances
+
+from .._utils.typing import Array
+
+
+def attribution_of(explanation: Any) -> Array:
+    """Return the attributions in a result, or the array that was given for one."""
+    return np.asarray(getattr(explanation, "attribution", explanation), np.float64)
+
+
+def explanation_distance(a: Any, b: Any, *, scale_free: bool = False) -> Array:
+    """Return the distance between two explanations of each query.
+
+    By default it is the mean squared difference of the attributions: the squared
+    Frobenius distance of Kleinlein et al. (2022) for each pixel, averaged over classes.
+    Any method that shrinks its attributions lowers that, so compare methods with
+    ``scale_free=True``.
+
+    Parameters
+    ----------
+    a, b : ImageExplanation, TabularExplanation or array-like
+        Attributions of one shape, with the queries along the first axis.
+    scale_free : bool, default=False
+        Whether to return one minus their correlation, from 0 to 2. Two constant
+        attributions are then at distance 0, and a constant one is at 1 from any other.
+
+    Returns
+    -------
+    ndarray of shape (n_queries,)
+
+    Examples
+    --------
+    >>> from skxai.metrics import explanation_distance
+    >>> explanation_distance([[1, 2, 3]], [[2, 4, 6]])
+    array([4.66666667])
+    >>> explanation_distance([[1, 2, 3]], [[2, 4, 6]], scale_free=True)
+    array([0.])
+    """
+    a, b = attribution_of(a), attribution_of(b)
+    if a.shape != b.shape or a.ndim < 2:
+        raise ValueError(
+            "a and b must have one shape, with a first axis for the queries, but have "
+            f"shapes {a.shape} and {b.shape}."
+        )
+    if not scale_free:
+        return np.square(a - b).reshape(len(a), -1).mean(axis=1)
+    # Maps of several classes have shape (images, classes, height, width).
+    n_maps = len(a) * (a.shape[1] if a.ndim == 4 else 1)
+    maps = [x.reshape(n_maps, -1) for x in (a, b)]
+    spans = [np.ptp(x, axis=1, keepdims=True) for x in maps]
+    centred = [
+        (x - x.mean(axis=1, keepdims=True)) / np.where(span > 0, span, np.inf)
+        for x, span in zip(maps, spans, strict=True)
+    ]
+    one_is_constant = ((spans[0] > 0) != (spans[1] > 0)).ravel()
+    distances = np.where(one_is_constant, 1, paired_cosine_distances(*centred))
+    return distances.reshape(len(a), -1).mean(axis=1)
