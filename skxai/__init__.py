@@ -4,9 +4,9 @@ from . import metrics
 from ._base import explain
 from ._influence import InfluenceExplainer, RepresenterExplainer, TracInExplainer
 from ._prototypes import GraphInfluenceSelector, PrototypeSelector
-from ._results import ExampleExplanation, ImageExplanation
+from ._results import ExampleExplanation, ImageExplanation, TabularExplanation
 from ._stein import KSDExplainer
-from ._surrogate import LimeImageExplainer
+from ._surrogate import LimeImageExplainer, LimeTabularExplainer
 
 __all__ = [
     "ExampleExplanation",
@@ -15,8 +15,10 @@ __all__ = [
     "InfluenceExplainer",
     "KSDExplainer",
     "LimeImageExplainer",
+    "LimeTabularExplainer",
     "PrototypeSelector",
     "RepresenterExplainer",
+    "TabularExplanation",
     "TracInExplainer",
     "explain",
     "metrics",

@@ -45,7 +45,8 @@ SELECTORS = [
     skxai.GraphInfluenceSelector(2),
 ]
 SURROGATES = [
-    skxai.LimeImageExplainer(LogisticRegression(), image_shape=(1, -1), n_samples=16)
+    skxai.LimeImageExplainer(LogisticRegression(), image_shape=(1, -1), n_samples=16),
+    skxai.LimeTabularExplainer(LogisticRegression(), n_samples=64),
 ]
 X, y = blobs()
 

@@ -442,7 +442,6 @@ def test_errors_name_the_cause(X, options, message):
     [
         (lambda batch: batch, r"shape \(n,\) or \(n, classes\)"),
         (lambda batch: np.full(len(batch), np.nan), "NaN"),
-        (lambda batch: 5 * curved(batch), "not probabilities"),
         (convnet(), "Wrap it in a skorch net"),
     ],
 )

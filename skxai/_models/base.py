@@ -32,7 +32,7 @@ class Model:
     numbers. The other methods work on inputs and targets.
     """
 
-    output_name = "probability"
+    gives_probabilities = True
 
     def __init__(self, steps: list[Estimator], estimator: Estimator) -> None:
         self.steps = steps
@@ -152,23 +152,25 @@ class Model:
         `targets` has shape (rows, k) or (1, k). A certainty has infinite log-odds.
         """
         if not self.is_classifier:
-            scores, targets = self.predict(inputs)[:, None], np.zeros((1, 1), np.intp)
-        elif as_log_odds and isinstance(self.estimator, LogisticRegression):
+            return self._finite(self.predict(inputs)[:, None])
+        if as_log_odds and isinstance(self.estimator, LogisticRegression):
             # Its binary probabilities round to 1 from log-odds of about 37.
-            scores = softmax(
-                per_class(self.estimator.decision_function(inputs)), axis=1
-            )
-        else:
-            scores = self.proba(inputs)
-        if not np.isfinite(scores).all():
-            raise ValueError(f"The output of {self.name} holds NaN or infinity.")
-        chosen = np.take_along_axis(scores, targets, axis=1).astype(np.float64)
-        if not (as_log_odds and self.is_classifier):
+            decision = self.estimator.decision_function(inputs)
+            if decision.ndim == 1:
+                return self._finite(decision[:, None] * (2 * targets - 1))
+        scores = self.proba(inputs)
+        chosen = self._finite(np.take_along_axis(scores, targets, axis=1))
+        if not as_log_odds:
             return chosen
-        is_other = np.arange(scores.shape[1]) != targets[..., None]
-        others = (self.check_proba(scores)[:, None] * is_other).sum(-1, dtype=float)
+        is_other = np.arange(scores.shape[1])[:, None, None] != targets
+        others = (self.check_proba(scores).T[..., None] * is_other).sum(0, dtype=float)
         with np.errstate(divide="ignore"):
             return np.log(chosen) - np.log(others)
+
+    def _finite(self, outputs: Array) -> Array:
+        if not np.isfinite(outputs).all():
+            raise ValueError(f"The output of {self.name} holds NaN or infinity.")
+        return outputs.astype(np.float64, copy=False)
 
     def rows_per_call(self, row_bytes: int) -> int:
         """Count the rows of this size that make a batch worth a call."""
@@ -177,7 +179,7 @@ class Model:
     def check_proba(self, proba: Array) -> Array:
         """Return `proba` if each of its rows is a distribution over the classes."""
         proba = np.asarray(proba)
-        if proba.ndim == 2 and proba.min() >= 0 and abs(proba.sum(1) - 1).max() < 1e-2:
+        if are_probabilities(proba):
             return proba
         raise ValueError(
             f"The outputs of {self.name} are not probabilities: they have shape "
@@ -237,6 +239,14 @@ class Model:
             len(rows) - 1
         )
         return bool((outputs * truth).sum() <= 2 * np.sqrt(shuffled_variance))
+
+
+def are_probabilities(outputs: Array) -> bool:
+    """Tell whether each row is a distribution over the columns."""
+    if outputs.ndim != 2:
+        return False
+    sums = np.einsum("rc->r", outputs)  # several times as fast as `sum` on short rows
+    return bool(outputs.min() >= 0 and abs(sums - 1).max() < 1e-2)
 
 
 def log_odds(logits: Array, targets: Array) -> Array:

@@ -5,13 +5,12 @@ import numpy as np
 from .._utils.optional import is_instance
 from .._utils.rows import as_rows, n_rows
 from .._utils.typing import Array, Rows
-from .base import Model
+from .base import Model, are_probabilities
 
 
 class FunctionModel(Model):
     """A regression if it gives one number a row, or else one score for each class."""
 
-    output_name = "the output"
     _n_outputs = 0
 
     @property
@@ -33,7 +32,9 @@ class FunctionModel(Model):
                     "NeuralNetClassifier(module, nn.CrossEntropyLoss).initialize()."
                 )
             self.name = "the function"
-            self._n_outputs = self.proba(X).shape[1]
+            outputs = self.proba(X)
+            self._n_outputs = outputs.shape[1]
+            self.gives_probabilities = are_probabilities(outputs)
         return X
 
     def proba(self, inputs: Rows) -> Array:

@@ -2,5 +2,6 @@
 
 from .examples import ExampleExplanation
 from .images import ImageExplanation
+from .tables import TabularExplanation
 
-__all__ = ["ExampleExplanation", "ImageExplanation"]
+__all__ = ["ExampleExplanation", "ImageExplanation", "TabularExplanation"]

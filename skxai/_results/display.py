@@ -63,6 +63,8 @@ def cell(value: Any, width: int) -> str:
     """Format a value as one line of at most `width` characters."""
     if isinstance(value, float):
         value = f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    elif isinstance(value, np.datetime64):
+        value = np.datetime_as_string(value, unit="auto")
     text = " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
     return text if len(text) <= width else text[: width - 1] + "…"
 

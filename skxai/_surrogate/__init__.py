@@ -1,5 +1,6 @@
 """Local surrogates: simple models fitted to a model's outputs near a query."""
 
 from .image import LimeImageExplainer
+from .tabular import LimeTabularExplainer
 
-__all__ = ["LimeImageExplainer"]
+__all__ = ["LimeImageExplainer", "LimeTabularExplainer"]

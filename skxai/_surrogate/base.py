@@ -40,8 +40,12 @@ class SurrogateExplainer(BaseExplainer):
         return tags
 
     @abstractmethod
+    def _check_rows(self, X: Rows) -> None:
+        """Refuse training rows of the wrong kind, before the model meets them."""
+
+    @abstractmethod
     def _fit(self, X: Rows) -> None:
-        """Check the training rows, and learn how to sample."""
+        """Learn how to sample."""
 
     @fit_context(prefer_skip_nested_validation=False)
     def fit(self, X: Rows, y: Rows = None) -> Self:
@@ -59,9 +63,10 @@ class SurrogateExplainer(BaseExplainer):
         self
         """
         X = as_rows(X)
+        self._check_rows(X)
         self._fit_model(X, y)
-        self._fit(not_empty(X))
-        self._adapt(_copied(X, slice(2)))
+        self._adapt(_copied(not_empty(X), slice(2)))
+        self._fit(X)
         self._is_fitted = True
         return self
 
@@ -84,13 +89,15 @@ class SurrogateExplainer(BaseExplainer):
     def _outputs(self, rows: Rows, targets: Array) -> Array:
         """Call the model. `targets` has shape (rows, k) or (1, k)."""
         inputs = self._model.prepare(rows)
-        return self._model.outputs(inputs, targets, self.output == "log_odds")
+        return self._model.outputs(inputs, targets, self._units == "log-odds")
 
     @property
     def _units(self) -> str:
         if not self._model.is_classifier:
             return "the prediction"
-        return "log-odds" if self.output == "log_odds" else self._model.output_name
+        if not self._model.gives_probabilities:
+            return "the output"
+        return self.output.replace("_", "-")
 
 
 def _copied(X: Rows, rows: slice) -> Rows:
@@ -104,8 +111,8 @@ def one_column(y: Rows) -> Rows:
         return y
     if np.shape(y)[1:] != (1,):
         raise ValueError(
-            f"transform takes one class for each row, but y has shape {np.shape(y)}. "
-            "Use explain for several."
+            f"y must name one class for each row, but has shape {np.shape(y)}. Only "
+            "LimeImageExplainer.explain takes several."
         )
     return np.ravel(y)
 

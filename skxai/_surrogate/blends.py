@@ -8,6 +8,7 @@ import numpy as np
 from .._ssim import MAX_TILE, Tile, multiscale
 from .._utils.blocks import runs
 from .._utils.images import ImageLayout
+from .._utils.threads import one_blas_thread
 from .._utils.typing import Array
 
 # Patches and their temporaries should stay in the processor's cache.
@@ -71,6 +72,7 @@ class Blends:
         kept = self.masks[samples][:, self.regions[::step, ::step], None]
         return np.where(kept, image, distorted)
 
+    @one_blas_thread()
     def ms_ssim(self, unit: UnitScale) -> Array:
         """Return each sample's exact MS-SSIM to the image, without making any.
 

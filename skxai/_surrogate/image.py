@@ -19,7 +19,7 @@ from .base import SurrogateExplainer, finite_log_odds, one_column
 from .blends import Blends, UnitScale
 from .distortions import DISTORTIONS, distort
 from .masks import are_exhaustive, balanced_masks, share_budget
-from .regression import fit_linear, kernel_weights
+from .regression import effective_size, fit_linear, kernel_weights
 from .segmentation import SEGMENTERS, overlay, renumber, segmentations, usual_samples
 
 _WIDTH_IN_MEDIANS = 1.5
@@ -156,9 +156,11 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         self.random_state = random_state
         self.verbose = verbose
 
+    def _check_rows(self, X: Rows) -> None:
+        ImageLayout.of(X, self.image_shape, self.channel_axis).images(take(X, slice(2)))
+
     def _fit(self, X: Rows) -> None:
         self._layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
-        self._layout.images(take(X, slice(2)))
         self._n_features_out = int(np.prod(self._layout.size))
 
     def explain(self, X: Rows, y: Rows = None) -> ImageExplanation:
@@ -281,7 +283,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             else overlay([blends.regions for blends in all_blends]),
             "intercept": np.mean([f.intercept - f.coef.sum(axis=0) for f in fits], 0),
             "r2": np.mean([fit.r2 for fit in fits], axis=0),
-            "effective_sample_size": np.sum([fit.effective_size for fit in fits]),
+            "effective_sample_size": np.sum([effective_size(w) for w in weights]),
             "_n_regions": np.mean([len(fit.coef) for fit in fits]),
             "_neighbours": first.thumbnails(shown),
             "_neighbour_weights": weights[0][shown],

@@ -9,9 +9,11 @@ from .._models.wrappers import snapshot
 from .._utils.blocks import runs
 from .._utils.images import ImageLayout, cast_pixels
 from .._utils.rows import as_rows, n_rows, take
+from .._utils.tables import concatenate, gather
 from .._utils.typing import Array, Estimator, Rows
 from ._distance import attribution_of
 
+_N_DRAWS = 16
 _SHARES = np.arange(1, 10) / 10
 
 
@@ -27,22 +29,25 @@ def deletion_gap(
 ) -> float:
     """Return how much better a prediction survives deleting what matters least.
 
-    From 10% to 90% of the pixels are deleted, the lowest attributions first and then
-    the highest first. The gap is the difference in the mean class probability, or in
-    a regressor's mean prediction. Higher is better, and a random order gives about 0.
+    From 10% to 90% of the pixels or columns are deleted, the lowest attributions first
+    and then the highest first. The gap is the difference in the mean class probability,
+    or in a regressor's mean prediction. Higher is better. A random order gives about 0.
 
     Parameters
     ----------
     estimator : estimator, Pipeline, skorch net or callable
         The fitted model.
     X : array-like
-        The images that were explained, as the model takes them.
-    explanation : ImageExplanation or array-like of shape (n_images, height, width)
-        Their attributions, from any method.
+        The images or rows that were explained, as the model takes them.
+    explanation : ImageExplanation, TabularExplanation or array-like
+        Their attributions, from any method, of shape (n_images, height, width) or
+        (n_rows, n_features).
     y : array-like of shape (n_queries,), optional
         The classes that were explained. By default, the result's or the predicted ones.
-    background : float or array-like of shape (n_channels,), optional
-        The colour of a deleted pixel. By default, its image's mean colour.
+    background : float or array-like, optional
+        For images, the colour of a deleted pixel: by default its image's mean colour.
+        For a table it is required: the training rows, of which 16 in turn supply the
+        deleted columns.
     image_shape : tuple of int, optional
         The shape of one image, where images are held as flat rows.
     channel_axis : {0, -1}, optional
@@ -60,13 +65,20 @@ def deletion_gap(
         targets = model.predict(model.prepare(X))
     else:
         targets = model.encode(y)
-    layout = ImageLayout.of(X, image_shape, channel_axis)
-    if attribution.shape != (n_rows(X), *layout.size):
+    is_table = attribution.ndim == 2 and image_shape is None
+    layout = None if is_table else ImageLayout.of(X, image_shape, channel_axis)
+    expected = X.shape if layout is None else (n_rows(X), *layout.size)
+    if attribution.shape != expected:
         raise ValueError(
-            f"The attributions have shape {attribution.shape}, but X needs "
-            f"{(n_rows(X), *layout.size)}."
+            f"The attributions have shape {attribution.shape}, but X needs {expected}."
         )
-    return float(image_gaps(model, X, attribution, targets, layout, background).mean())
+    if layout is not None:
+        gaps = image_gaps(model, X, attribution, targets, layout, background)
+    elif background is None:
+        raise ValueError("For a table, pass the training rows as background.")
+    else:
+        gaps = table_gaps(model, X, attribution, targets, as_rows(background))
+    return float(gaps.mean())
 
 
 def _deleted(attribution: Array) -> Array:
@@ -104,4 +116,22 @@ def image_gaps(
             rows = layout.rows(np.ascontiguousarray(batch), X)
             outputs.append(model.outputs(model.prepare(rows), np.array([[target]])))
         gaps.append(_gap(np.concatenate(outputs)))
+    return np.array(gaps)
+
+
+def table_gaps(
+    model: Model, X: Rows, attributions: Array, targets: Array, background: Rows
+) -> Array:
+    """Return the deletion gap of each row."""
+    draws = np.random.default_rng(0).permutation(n_rows(background))[:_N_DRAWS]
+    background, n, gaps = take(background, draws), len(draws), []
+    size = model.rows_per_call(8 * X.shape[1]) // (2 * len(_SHARES) * n)
+    for run in runs(n_rows(X), size):
+        deleted = np.array([_deleted(row) for row in attributions[run]])
+        own = n + np.arange(len(deleted))[:, None, None]
+        sources = np.where(deleted.transpose(2, 0, 1)[..., None], np.arange(n), own)
+        table = concatenate([background, take(X, run)])
+        rows = model.prepare(gather(table, sources.reshape(len(sources), -1)))
+        outputs = model.outputs(rows, targets[run].repeat(sources[0, 0].size)[:, None])
+        gaps += [_gap(one) for one in outputs.reshape(len(deleted), -1)]
     return np.array(gaps)
