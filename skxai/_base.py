@@ -26,15 +26,16 @@ from ._models.wrappers import (
     is_fitted,
     is_function,
     portable,
-    rebuild,
     snapshot,
     thaw,
     weight_params,
 )
 from ._results import ExampleExplanation
-from ._utils.blocks import join_blocks, map_blocks, rows_that_fit
-from ._utils.cache import cached
-from ._utils.rows import as_rows, is_dataset, n_rows, not_empty, take
+from ._utils.blocks import check_fits, join_blocks, rows_that_fit
+from ._utils.cache import cached, key_of
+from ._utils.parallel import map_blocks
+from ._utils.pickling import Storable, with_attributes
+from ._utils.rows import as_rows, is_dataset, n_rows, not_empty, spaced, take
 from ._utils.sklearn_private import (
     HasMethods,
     Interval,
@@ -47,6 +48,19 @@ from ._utils.typing import Array, Estimator, Rows
 T = TypeVar("T")
 
 _MODEL_PARAMETERS = ("estimator", "copies")
+# The private attributes that a saved explainer holds. They are all plain data.
+_STORED = {
+    "_fitted_params",
+    "_is_fitted",
+    "_metadata_request",
+    "_row_shape",
+    "_sample_weight",
+    "_seed",
+    "_sklearn_output_config",
+}
+# Scoring fewer pairs of rows takes about as long as starting joblib's threads.
+_PAIRS_WORTH_THREADS = 2**24
+_CHANCE_ROWS = 256
 
 
 def explain(obj: Estimator, X: Rows, y: Rows = None) -> Any:
@@ -84,7 +98,7 @@ def explain(obj: Estimator, X: Rows, y: Rows = None) -> Any:
     return replace(explainer.explain(inputs, y), queries=as_rows(X))
 
 
-class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
+class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
     """An estimator that explains another one, fitted or not."""
 
     _parameter_constraints: dict[str, list[Any]] = {
@@ -101,6 +115,8 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
     n_jobs: int | None
     random_state: Any
     verbose: int
+    X_train_: Rows
+    _n_features_out: int
 
     def __sklearn_clone__(self) -> Self:
         # A plain clone would be unfitted, so a search would explain another model.
@@ -115,14 +131,28 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
             setattr(twin, name, clone(getattr(self, name), safe=False))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        models = state.keys() & {*_MODEL_PARAMETERS, "estimator_"}
+    def _dump(self) -> dict[str, Any]:
+        state = {
+            name: value
+            for name, value in vars(self).items()
+            if not name.startswith("_") or name in _STORED
+        }
+        models = state.keys() & {*_MODEL_PARAMETERS, "estimator_", "copies_"}
         return state | {name: portable(state[name]) for name in models}
 
-    def __copy__(self) -> Self:
-        # The default would keep the stand-ins that `__getstate__` hands to pickle.
-        return rebuild(type(self), vars(self))
+    def _load(self, state: dict[str, Any]) -> None:
+        with_attributes(self, state)
+        if self.__sklearn_is_fitted__():
+            # `set_params` may have followed `fit`, and the cache may be out of reach.
+            quiet = {"memory": None, "n_jobs": 1, "verbose": 0}
+            with_attributes(self, self._fitted_params | quiet)
+            self._rebuild()
+            with_attributes(self, state)
+            self._identify_model()
+
+    @abstractmethod
+    def _rebuild(self) -> None:
+        """Make the private helpers again from the public attributes and `_STORED`."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return getattr(self, "_is_fitted", False)
@@ -140,6 +170,11 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
         """Set `estimator_` to a private copy of the model, trained if it was not."""
         self._is_fitted = False
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        self._fitted_params = {
+            name: value
+            for name, value in self.get_params(deep=False).items()
+            if name not in _MODEL_PARAMETERS
+        }
         self._check_columns(X, reset=True)
         if self.estimator is None:
             self.estimator_ = None
@@ -152,10 +187,19 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
     def _adapt(self, X: Rows) -> Rows:
         """Set `_model`, and return `X` as its last step gets it."""
         self._model, inputs = adapt(self.estimator_, not_empty(X), self.batch_size)
-        self._model_key = None
-        if self.memory is not None:
-            self._model_key = self._model.identity(take(inputs, slice(2)))
+        self._probe = take(inputs, slice(2))
+        self._identify_model()
         return inputs
+
+    def _identify_model(self) -> None:
+        """Hash what every cached result depends on."""
+        self._model_key = None
+        if self.memory is not None and self.estimator_ is not None:
+            model, layer = (
+                self._model.identity(self._probe),
+                self._fitted_params.get("layer"),
+            )
+            self._model_key = key_of(model, self.X_train_, layer, self._seed)
 
     def _check_columns(self, X: Rows, *, reset: bool) -> None:
         shape = getattr(X, "shape", ())[1:]
@@ -176,19 +220,35 @@ class BaseExplainer(TransformerMixin, BaseEstimator, ABC):
             )
 
     def _cached(self, function: Callable[[], T], *key: Any) -> T:
-        """Call `function`, whose result depends only on the model and on `key`."""
+        """Call `function`, whose result depends on no parameter outside `key`."""
+        if self._model_key is None:
+            return function()
         return cached(self.memory, function, self._model_key, *key)
 
     def _map(
         self, function: Callable[..., T], *parts: Rows, size: int, title: str
     ) -> Iterator[T]:
         """Run `function` on blocks of `batch_size`, or else `size`, rows of `parts`."""
+        is_large = n_rows(parts[0]) * self._n_features_out >= _PAIRS_WORTH_THREADS
         return map_blocks(
             function,
             *parts,
             size=self.batch_size or size,
             n_jobs=self.n_jobs,
+            prefer=self._preferred_workers(is_large),
             progress=title if self.verbose else None,
+        )
+
+    def _preferred_workers(self, is_large: bool) -> str | None:
+        is_busy = self.estimator_ is not None and self._model.has_own_threads
+        return "threads" if is_large and not is_busy else None
+
+    def _check_size(self, X: Rows) -> None:
+        check_is_fitted(self)
+        check_fits(
+            "The result of transform",
+            (n_rows(X), self._n_features_out),
+            "Use explain, which keeps only the top rows, or pass fewer queries.",
         )
 
 
@@ -249,11 +309,11 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "None."
             )
         self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
+        self.X_train_ = X
         inputs = self._adapt(X)
         self._check_model(self._model)
         targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)
-        self.X_train_, self.y_train_ = X, self._model.decode(targets)
-        self._n_features_out = len(targets)
+        self.y_train_ = self._model.decode(targets)
         self._sample_weight = None
         if sample_weight is not None:
             self._sample_weight = check_sample_weight(
@@ -263,11 +323,10 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 copy=True,
                 ensure_non_negative=True,
             )
-        # Reasons to distrust the result, gathered so that the user is warned once.
-        self._doubts: list[str] = []
-        self._fit(inputs, targets)
+        self._take_in()
+        self._build(inputs, targets)
         may_differ = not self._rows_are_verified and is_fitted(self.estimator)
-        if may_differ and self._model.is_at_chance(inputs, targets):
+        if may_differ and self._is_at_chance(inputs, targets):
             self._doubts.append(
                 f"The fitted {self._model.name} does no better than chance on the rows "
                 "given to fit. Are they prepared as its training rows were? A fitted "
@@ -277,6 +336,24 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             warnings.warn(" ".join(filter(None, self._doubts)), stacklevel=4)
         self._is_fitted = True
         return self
+
+    def _take_in(self) -> None:
+        """Copy whatever else the parameters point to, as it may change or vanish."""
+
+    def _build(self, inputs: Rows, targets: Array) -> None:
+        self._n_features_out = len(targets)
+        # Reasons to distrust the result, gathered so that the user is warned once.
+        self._doubts: list[str] = []
+        self._fit(inputs, targets)
+
+    def _rebuild(self) -> None:
+        inputs = self._adapt(self.X_train_)
+        self._build(inputs, self._model.encode(self.y_train_))
+
+    def _is_at_chance(self, inputs: Rows, targets: Array) -> bool:
+        rows = np.argsort(targets, kind="stable")[spaced(len(targets), _CHANCE_ROWS)]
+        sample = take(inputs, rows), targets[rows]
+        return self._cached(lambda: self._model.is_at_chance(*sample), "chance", sample)
 
     def _check_model(self, model: Model) -> None:
         """Refuse a model that this method cannot explain."""
@@ -322,6 +399,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         -------
         ndarray of shape (n_queries, n_training_rows)
         """
+        self._check_size(X := as_rows(X))
         inputs, targets = self._prepare(X, y)
         blocks = self._map_rows(self._all_scores, inputs, targets, "transform")
         return join_blocks(blocks, n_rows(inputs), axis=0)

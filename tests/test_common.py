@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from explainers import EXAMPLE_EXPLAINERS, X, logistic, y
 from helpers import blobs, mlp, texts, train
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -29,17 +30,8 @@ from skorch import NeuralNetClassifier
 import skxai
 from skxai import (
     InfluenceExplainer,
-    KSDExplainer,
-    RepresenterExplainer,
-    TracInExplainer,
 )
 
-EXAMPLE_EXPLAINERS = [
-    KSDExplainer,
-    InfluenceExplainer,
-    TracInExplainer,
-    RepresenterExplainer,
-]
 SELECTORS = [
     *(skxai.PrototypeSelector(2, method=method) for method in ("auto", "mmd", "graph")),
     skxai.GraphInfluenceSelector(2),
@@ -48,11 +40,6 @@ SURROGATES = [
     skxai.LimeImageExplainer(LogisticRegression(), image_shape=(1, -1), n_samples=16),
     skxai.LimeTabularExplainer(LogisticRegression(), n_samples=64),
 ]
-X, y = blobs()
-
-
-def logistic():
-    return LogisticRegression(tol=1e-10, solver="newton-cg")
 
 
 @pytest.fixture(params=EXAMPLE_EXPLAINERS)

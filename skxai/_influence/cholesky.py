@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.linalg import cholesky, lapack
 
+from .._utils.blocks import check_fits
 from .._utils.typing import Array, Matmul
 
 _MAX_SIZE = 30_000
@@ -15,6 +16,7 @@ def check_exact_size(size: int, remedy: str) -> None:
             f"An exact Hessian would be {size} x {size} ({8 * size**2 / 1e9:.0f} GB), "
             f"and the limit is {_MAX_SIZE}. Use {remedy}."
         )
+    check_fits("An exact Hessian and its factor", (2, size, size), f"Use {remedy}.")
 
 
 def inverse_factor(matrix: Array, matmul: Matmul = np.matmul) -> Array:

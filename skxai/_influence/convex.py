@@ -20,7 +20,7 @@ from .._kernels import inner
 from .._models import Model
 from .._models.convex import Objective, convex_model
 from .._models.convex.linear import LinearFeatures
-from .._utils.blocks import tiles
+from .._utils.blocks import check_fits, tiles
 from .._utils.rows import dense
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine, other_rows
@@ -255,7 +255,8 @@ class ConvexEngine(Engine):
         return -self._convex.explained(left_out, self._targets)[0]
 
     def parameter_influence(self, rows: Array) -> Array:
-        changes = []
+        changes, size = [], sum(part.objective.coef.size for part in self._parts)
+        check_fits("The result", (len(rows), size), "Ask about fewer rows.")
         for part in self._parts:
             features = part.objective.features
             if not isinstance(features, LinearFeatures):

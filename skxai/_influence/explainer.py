@@ -12,6 +12,7 @@ from .._models.convex import CONVEX_MODELS
 from .._models.layers.dense import MLPS
 from .._models.trees import BOOSTERS, FORESTS
 from .._models.wrappers import is_net, snapshot
+from .._utils.blocks import check_fits
 from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import (
     Interval,
@@ -95,6 +96,8 @@ class InfluenceExplainer(RetrainingExplainer):
     ----------
     estimator_ : estimator
         A copy of the model, as it was at `fit`.
+    copies_ : list of estimators
+        The `copies`, as they were at `fit`.
     layers_ : list of str
         The layers used, for a net.
     units_ : str
@@ -201,6 +204,9 @@ class InfluenceExplainer(RetrainingExplainer):
                 "KSDExplainer takes any classifier."
             )
 
+    def _take_in(self) -> None:
+        self.copies_ = [snapshot(copy) for copy in self.copies or ()]
+
     def _fit(self, inputs: Rows, targets: Array) -> None:
         model = self._model
         options = SolverOptions(self.solver, self.damping, self.tol, self.max_iter)
@@ -232,9 +238,7 @@ class InfluenceExplainer(RetrainingExplainer):
         self, inputs: Rows, targets: Array, options: SolverOptions
     ) -> NetworkEngine:
         size = getattr(self._model, "rows_per_batch", None)
-        copies = [
-            adapt(snapshot(copy), self.X_train_, size) for copy in self.copies or ()
-        ]
+        copies = [adapt(copy, self.X_train_, size) for copy in self.copies_]
         terms = []
         for model, rows in [(self._model, inputs), *copies]:
             training = self._gradients(
@@ -308,6 +312,8 @@ class InfluenceExplainer(RetrainingExplainer):
         """
         inputs, targets = self._prepare(X, y)
         rows = self._positions(rows)
+        shape = n_rows(inputs), len(rows), *getattr(inputs, "shape", ())[1:]
+        check_fits("The result", shape, "Ask about fewer queries or rows.")
         self._check_targets(targets)
         if targets is None:
             targets = self._model.predict(inputs)

@@ -52,6 +52,8 @@ class TracInExplainer(RetrainingExplainer):
     ----------
     estimator_ : estimator
         A copy of the model, as it was at `fit`.
+    checkpoints_ : list of (dict, float)
+        The weights and learning rates that were read.
     layers_ : list of str
         The layers used.
     units_ : str
@@ -111,7 +113,11 @@ class TracInExplainer(RetrainingExplainer):
         self.random_state = random_state
         self.verbose = verbose
 
+    def _take_in(self) -> None:
+        self.checkpoints_ = self._model.read_checkpoints(self.checkpoints)
+
     def _fit(self, inputs: Rows, targets: Array) -> None:
+        models = [(self._model.with_weights(w), rate) for w, rate in self.checkpoints_]
         weights = self._weights(self._model, targets)
         terms = [
             Term(
@@ -119,7 +125,7 @@ class TracInExplainer(RetrainingExplainer):
                 Curvature(),
                 rate,
             )
-            for model, rate in self._model.at_checkpoints(self.checkpoints)
+            for model, rate in models or [(self._model, 1.0)]
         ]
         units = "gradient dot product"
         self._set_engine(

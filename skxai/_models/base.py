@@ -1,6 +1,6 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
@@ -13,13 +13,15 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from .._utils.blocks import rows_that_fit
-from .._utils.cache import digest
-from .._utils.rows import as_rows, n_rows, spaced, take
+from .._utils.pickling import digest
+from .._utils.rows import as_rows, n_rows
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .holdout import trained_rows
-from .wrappers import portable, rebuild
+from .wrappers import replaced
 
-_CHANCE_ROWS = 256
+#: A net's state dict, and the learning rate there.
+Checkpoint = tuple[dict[str, Any], float]
+
 # A convolution slows down once its feature maps leave the processor's cache.
 _CALL_BYTES = 2**22
 
@@ -33,14 +35,13 @@ class Model:
     """
 
     gives_probabilities = True
+    #: Whether a call already keeps every core busy, so that more threads gain nothing.
+    has_own_threads = False
 
     def __init__(self, steps: list[Estimator], estimator: Estimator) -> None:
         self.steps = steps
         self.estimator = estimator
         self.name = type(estimator).__name__
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"estimator": portable(self.estimator)}
 
     @property
     def is_classifier(self) -> bool:
@@ -205,13 +206,15 @@ class Model:
         twin.estimator.fit(inputs, self.decode(targets), **params)
         return twin
 
-    def at_checkpoints(
-        self, checkpoints: Sequence[Any] | None
-    ) -> list[tuple[Self, float]]:
-        """Return the model at each checkpoint, with the learning rate there."""
-        if checkpoints is not None:
+    def read_checkpoints(self, checkpoints: Sequence[Any] | None) -> list[Checkpoint]:
+        """Return the weights and learning rate of each given or recorded checkpoint."""
+        if checkpoints:
             raise ValueError(f"checkpoints are for skorch nets, not for {self.name}.")
-        return [(self, 1.0)]
+        return []
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Self:
+        """Return the model at one of its `read_checkpoints`."""
+        raise NotImplementedError
 
     def trained_rows(self, targets: Array) -> Array | None:
         """Return a mask without the rows held out for validation, or None if unknown.
@@ -221,12 +224,10 @@ class Model:
         return trained_rows(self.estimator, targets)
 
     def _with(self, estimator: Estimator) -> Self:
-        return rebuild(type(self), vars(self) | {"estimator": estimator})
+        return replaced(self, estimator=estimator)
 
     def is_at_chance(self, inputs: Rows, targets: Array) -> bool:
         """Tell whether the outputs fit `targets` no better than shuffled ones."""
-        rows = np.argsort(targets, kind="stable")[spaced(len(targets), _CHANCE_ROWS)]
-        inputs, targets = take(inputs, rows), targets[rows]
         if self.is_classifier:
             outputs = self.proba(inputs)
             truth = targets[:, None] == np.arange(outputs.shape[1])
@@ -236,7 +237,7 @@ class Model:
             return False
         outputs, truth = outputs - outputs.mean(0), truth - truth.mean(0)
         shuffled_variance = ((outputs.T @ outputs) * (truth.T @ truth)).sum() / (
-            len(rows) - 1
+            len(targets) - 1
         )
         return bool((outputs * truth).sum() <= 2 * np.sqrt(shuffled_variance))
 

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from typing import Any, Self
 
 import joblib
@@ -20,8 +21,8 @@ from .._utils.blocks import runs
 from .._utils.rows import as_rows, is_dataset, is_frame, n_rows, take
 from .._utils.typing import Array, Estimator, Rows
 from . import net_training
-from .base import Model, log_odds
-from .wrappers import rebuild
+from .base import Checkpoint, Model, log_odds
+from .wrappers import replaced
 
 #: A tensor, or a dict or list of them: what a module's `forward` takes.
 Batch = Any
@@ -73,6 +74,8 @@ def _channels_last(_: str, tensor: Tensor) -> Tensor:
 
 class NetModel(Model):
     """A private copy of a skorch net, run in eval mode on its own device."""
+
+    has_own_threads = True
 
     def __init__(
         self, steps: list[Estimator], estimator: Estimator, batch_size: int | None
@@ -269,18 +272,19 @@ class NetModel(Model):
 
     def with_parts(self, **parts: Any) -> Self:
         """Return the model with some of the net's attributes replaced."""
-        return self._with(rebuild(type(self.estimator), vars(self.estimator) | parts))
+        return self._with(replaced(self.estimator, **parts))
 
-    def at_checkpoints(
-        self, checkpoints: Sequence[Any] | None
-    ) -> list[tuple[Self, float]]:
-        """Return the model at each checkpoint, with the learning rate there."""
+    def read_checkpoints(self, checkpoints: Sequence[Any] | None) -> list[Checkpoint]:
+        """Return the weights and learning rate of each given or recorded checkpoint."""
         if checkpoints is None:
             checkpoints = net_training.recorded_checkpoints(self.estimator)
-        loaded = (net_training.load_checkpoint(self.module, c) for c in checkpoints)
-        return [(self.with_parts(module_=m), rate) for m, rate in loaded] or [
-            (self, 1.0)
-        ]
+        return list(map(net_training.read_checkpoint, checkpoints))
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Self:
+        """Return the model with another state dict."""
+        module = deepcopy(self.module)
+        module.load_state_dict(weights)
+        return self.with_parts(module_=module)
 
     def _as_trained(self, targets: Array) -> Array:
         """Return targets with the type and shape that skorch trains on."""

@@ -1,7 +1,7 @@
 """What a skorch net's training did, and doing it again. Importing it loads torch."""
 
+import threading
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ _FILE_CALLBACKS = (
     callbacks.TrainEndCheckpoint,
     callbacks.LoadInitState,
 )
+# torch has one generator for all threads.
+_SEED_LOCK = threading.Lock()
 
 
 def trained_rows(net: Estimator, y: Array) -> Array | None:
@@ -61,7 +63,7 @@ def retrain(net: Estimator, X: Rows, y: Array, seed: int) -> Estimator:
         if listed
         else twin.callbacks
     )
-    with torch.random.fork_rng(), torch.enable_grad():
+    with _SEED_LOCK, torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(seed)
         for part in twin.module.modules() if isinstance(twin.module, nn.Module) else ():
             reset = getattr(
@@ -89,11 +91,9 @@ def recorded_checkpoints(net: Estimator) -> list[Any]:
     ]
 
 
-def load_checkpoint(module: nn.Module, entry: Any) -> tuple[nn.Module, float]:
-    """Return a copy of `module` with a checkpoint's weights, and its learning rate."""
+def read_checkpoint(entry: Any) -> tuple[dict[str, Any], float]:
+    """Return a copy of a checkpoint's weights, and its learning rate."""
     state, rate = entry if isinstance(entry, tuple | list) else (entry, 1.0)
     if not isinstance(state, Mapping):
         state = torch.load(state, map_location="cpu", weights_only=True)
-    module = deepcopy(module)
-    module.load_state_dict(state)
-    return module, rate
+    return {key: value.to("cpu", copy=True) for key, value in state.items()}, rate

@@ -1,6 +1,6 @@
 """Seeing through Pipelines, searches and frozen estimators, and copying them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from .._utils.optional import is_instance
+from .._utils.pickling import with_attributes
 from .._utils.sklearn_private import BaseSearchCV
 from .._utils.typing import Estimator, Rows
 
@@ -129,7 +130,13 @@ def portable(obj: Any) -> Any:
     a script or notebook to a worker. The stand-ins leave the module to the outer
     pickler, and load as ordinary nets.
     """
-    stand_ins = {id(net): _NetStandIn(net) for net in _nets(obj)}
+    stand_ins = {
+        id(net): _NetStandIn(net)
+        for net in _nets(obj)
+        # Only skorch's own way lets a GPU's net load where there is no GPU.
+        if str(net.device) == "cpu"
+        or getattr(net.module, "__module__", 0) == "__main__"
+    }
     return deepcopy(obj, stand_ins) if stand_ins else obj
 
 
@@ -138,14 +145,14 @@ class _NetStandIn:
         self.net = net
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild, (type(self.net), vars(self.net))
+        key = "cuda_dependent_attributes_"  # those that skorch pickles on its own
+        state = replaced(self.net, **{key: []}).__getstate__()
+        return object.__new__, (type(self.net),), state | {key: getattr(self.net, key)}
 
 
-def rebuild(cls: type[T], attributes: Mapping[str, Any]) -> T:
-    """Make an object with these attributes, bypassing the class's pickling hooks."""
-    obj = object.__new__(cls)
-    obj.__dict__.update(attributes)
-    return obj
+def replaced(obj: T, **attributes: Any) -> T:
+    """Return a shallow copy with some other attributes, bypassing pickling hooks."""
+    return with_attributes(object.__new__(type(obj)), vars(obj) | attributes)
 
 
 def _nets(obj: Any) -> Iterator[Estimator]:

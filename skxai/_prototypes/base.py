@@ -1,9 +1,10 @@
 """What both selectors share: the space they work in, and using the chosen rows."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
@@ -13,11 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._base import BaseExplainer
 from .._kernels import KERNELS, Cloud, Coordinates, make_kernel
-from .._models import adapt
 from .._models.features import layer_features
 from .._results import ExampleExplanation
 from .._utils.blocks import join_blocks, rows_that_fit
-from .._utils.rows import as_rows, n_rows, not_empty, stack
+from .._utils.rows import as_rows, n_rows, not_empty, stack, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions
 from .._utils.typing import Array, Matrix, Rows
 
@@ -39,6 +39,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     kernel: str
     gamma: float | str
     top_k: int
+    y_train_: Any
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -51,11 +52,8 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         """Set up any model. Return the rows, and their classes' positions or zeros."""
         X = as_rows(X)
         self._fit_model(X, y)
-        self._features = None
-        if self.estimator is not None:
-            self._model, inputs = adapt(self.estimator_, X, self.batch_size)
-            self._features = layer_features(self._model, inputs, self.layer)
-        self.X_train_, self.classes_ = X, None
+        self.X_train_, self.classes_, self.y_train_ = X, None, None
+        self._open_model()
         groups = np.zeros(n_rows(X), dtype=np.intp)
         if y is not None:
             y = column_or_1d(
@@ -68,12 +66,37 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 (classes % 1).any() or len(classes) > max(20, len(y) / 5)
             )
             if not is_quantity:
-                self.classes_, groups = classes, codes
+                self.classes_, self.y_train_, groups = classes, y, codes
         return X, groups
 
+    def _open_model(self) -> None:
+        self._features = self._model_key = None
+        if self.estimator_ is not None:
+            inputs = self._adapt(self.X_train_)
+            self._features = layer_features(self._model, inputs, self.layer)
+
+    @abstractmethod
+    def _space_rows(self, groups: Array) -> Rows:
+        """Return the training rows that set the coordinates and the kernel."""
+
+    @property
+    @abstractmethod
+    def _indices(self) -> Array:
+        """The chosen rows that queries are compared with."""
+
+    def _rebuild(self) -> None:
+        self._open_model()
+        groups = np.zeros(n_rows(self.X_train_), dtype=np.intp)
+        if self.classes_ is not None:
+            groups[:] = np.searchsorted(self.classes_, self.y_train_)
+        self.gamma = self.gamma_
+        self._fit_space(self._space_rows(groups))
+        chosen = self._raw_features(take(self.X_train_, self._indices))
+        self._keep(self._cloud(chosen), groups)
+
     def _raw_features(self, X: Rows) -> Matrix:
-        if self._features is not None:
-            return self._features(self._model.prepare(X))
+        if (features := self._features) is not None:
+            return self._cached(lambda: features(self._model.prepare(X)), "features", X)
         X = check_array(
             X,
             accept_sparse="csr",
@@ -119,11 +142,10 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             )
         return firsts, sets
 
-    def _keep(self, indices: Array, points: Cloud, groups: Array) -> None:
+    def _keep(self, points: Cloud, groups: Array) -> None:
         """Store the chosen rows, which ends the fit."""
-        self._indices, self._points, self._groups = indices, points, groups[indices]
-        self._all_groups = groups
-        self._n_features_out = len(indices)
+        self._points, self._groups = points, groups[self._indices]
+        self._n_features_out = points.size
         self._is_fitted = True
 
     def _map_queries(
@@ -186,7 +208,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         -------
         ndarray of shape (n_rows, n_chosen)
         """
-        X = as_rows(X)
+        self._check_size(X := as_rows(X))
         blocks = self._map_queries(
             lambda queries, allowed: self._kernel(queries, self._points) * allowed,
             X,
@@ -271,10 +293,10 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             stack, zip(*self._map_queries(on_block, X, y, "explain"), strict=True)
         )
         if self.classes_ is None:
-            row_labels = np.full(len(self._all_groups), -1)
+            row_labels = np.full(n_rows(self.X_train_), -1)
             row_labels[self._indices] = np.arange(len(self._indices))
         else:
-            row_labels = self.classes_[self._all_groups]
+            row_labels = self.y_train_
             labels = (
                 self.classes_[self._groups[labels]] if y is None else column_or_1d(y)
             )

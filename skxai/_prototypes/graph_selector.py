@@ -59,6 +59,9 @@ class GraphInfluenceSelector(BaseSelector):
         As in `KSDExplainer`.
     top_k : int, default=3
         The number of selected rows that `explain` finds for each query.
+    memory : str or joblib.Memory, optional
+        Where to cache the model's features, so that a search over `kernel` and `gamma`
+        computes them once.
     batch_size : int, optional
         The number of queries handled at once.
     n_jobs : int, optional
@@ -121,6 +124,7 @@ class GraphInfluenceSelector(BaseSelector):
         estimator: Estimator = None,
         layer: str = "last",
         top_k: int = 3,
+        memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
         random_state: Any = 0,
@@ -135,6 +139,7 @@ class GraphInfluenceSelector(BaseSelector):
         self.estimator = estimator
         self.layer = layer
         self.top_k = top_k
+        self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
         self.random_state = random_state
@@ -173,8 +178,15 @@ class GraphInfluenceSelector(BaseSelector):
             self.indices_ = spread_out(
                 self.scores_, self.graph_, eligible, self.n_select
             )
-        self._keep(self.indices_, cloud.take(self.indices_), groups)
+        self._keep(cloud.take(self.indices_), groups)
         return self
+
+    @property
+    def _indices(self) -> Array:
+        return self.indices_
+
+    def _space_rows(self, groups: Array) -> Rows:
+        return self.X_train_
 
     def _representatives(self, eligible: Array) -> Array:
         """Pick from each cluster of codes the node whose label would spread best.

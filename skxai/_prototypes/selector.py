@@ -60,6 +60,9 @@ class PrototypeSelector(BaseSelector):
         As in `KSDExplainer`.
     top_k : int, default=3
         The number of prototypes that `explain` finds for each query.
+    memory : str or joblib.Memory, optional
+        Where to cache the model's features, so that a search over `kernel` and `gamma`
+        computes them once.
     batch_size : int, optional
         The number of queries handled at once.
     n_jobs : int, optional
@@ -118,6 +121,7 @@ class PrototypeSelector(BaseSelector):
         estimator: Estimator = None,
         layer: str = "last",
         top_k: int = 3,
+        memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
         random_state: Any = 0,
@@ -132,6 +136,7 @@ class PrototypeSelector(BaseSelector):
         self.estimator = estimator
         self.layer = layer
         self.top_k = top_k
+        self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
         self.random_state = random_state
@@ -153,9 +158,9 @@ class PrototypeSelector(BaseSelector):
         -------
         self
         """
-        X, all_groups = self._begin(X, y)
+        _, all_groups = self._begin(X, y)
         rows, weights = self._sample(all_groups)
-        cloud = self._fit_space(X if len(rows) == len(all_groups) else take(X, rows))
+        cloud = self._fit_space(self._space_rows(all_groups))
         firsts, sets = self._distinct(
             cloud, self.n_prototypes + (self.n_criticisms or 0)
         )
@@ -177,8 +182,16 @@ class PrototypeSelector(BaseSelector):
         )
         self.prototype_indices_ = rows[prototypes]
         self.criticism_indices_ = rows[criticisms]
-        self._keep(self.prototype_indices_, cloud.take(prototypes), all_groups)
+        self._keep(cloud.take(prototypes), all_groups)
         return self
+
+    @property
+    def _indices(self) -> Array:
+        return self.prototype_indices_
+
+    def _space_rows(self, groups: Array) -> Rows:
+        rows = self._sample(groups)[0]
+        return self.X_train_ if len(rows) == len(groups) else take(self.X_train_, rows)
 
     def _sample(self, groups: Array) -> tuple[Array, Array]:
         """Return the rows to work on, and the share of the data each stands for."""
@@ -277,9 +290,7 @@ class PrototypeSelector(BaseSelector):
         """
         check_is_fitted(self)
         rows = np.append(self.prototype_indices_, self.criticism_indices_)
-        labels = (
-            None if self.classes_ is None else self.classes_[self._all_groups[rows]]
-        )
+        labels = None if self.y_train_ is None else self.y_train_[rows]
         return plot_summary(
             self.X_train_,
             rows,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._utils.pickling import Storable
 from .._utils.typing import Array, Rows
 from .display import row_names
 from .markup import html_table, html_text, text_table
@@ -13,7 +14,7 @@ from .markup import html_table, html_text, text_table
 _MAX_QUERIES_SHOWN = 5
 
 
-class QueryResult(ABC):
+class QueryResult(Storable, ABC):
     """An explanation of each of some queries."""
 
     labels: Array

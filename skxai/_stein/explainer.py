@@ -1,6 +1,7 @@
 """The Stein-kernel explainer."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -49,6 +50,9 @@ class KSDExplainer(ExampleExplainer):
         net, or ``"hidden_1"``, ``"hidden_2"``, ... of an `MLPClassifier`.
     top_k : int, default=5
         The number of rows that `explain` finds for each query.
+    memory : str or joblib.Memory, optional
+        Where to cache the model's gradients, so that a search over `kernel` and `gamma`
+        computes them once.
     batch_size : int, optional
         The number of rows handled at once. By default it follows scikit-learn's
         `working_memory`, and a net's own batch size.
@@ -105,6 +109,7 @@ class KSDExplainer(ExampleExplainer):
         gamma: float | str = "auto",
         layer: str = "last",
         top_k: int = 5,
+        memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
         random_state: Any = 0,
@@ -115,6 +120,7 @@ class KSDExplainer(ExampleExplainer):
         self.gamma = gamma
         self.layer = layer
         self.top_k = top_k
+        self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
         self.random_state = random_state
@@ -135,7 +141,8 @@ class KSDExplainer(ExampleExplainer):
     def _fit(self, inputs: Rows, targets: Array) -> None:
         self._width = 0
         self._source = gradient_source(self._model, inputs, self.layer, self._seed)
-        rows = Gradients.join(self._map_rows(self._source, inputs, targets, "fit"))
+        compute = partial(self._gradients, inputs, targets, "fit")
+        rows = self._cached(compute, "fit", targets)
         self._width = rows.features.shape[1]
         self._space = Coordinates(rows.features, self.kernel)
         self._misfit = paired_inner(rows.slopes, rows.slopes)
@@ -148,6 +155,9 @@ class KSDExplainer(ExampleExplainer):
         self._points = self._kernel.points(z, s, projected)
         self._proba = rows.proba
         self.units_ = "Stein kernel"
+
+    def _gradients(self, inputs: Rows, targets: Array, title: str) -> Gradients:
+        return Gradients.join(self._map_rows(self._source, inputs, targets, title))
 
     def _coordinates(self, rows: Gradients) -> tuple[Matrix, Array, Array | None]:
         """Return the points, their scores, and the points in the scores' basis."""
@@ -169,7 +179,8 @@ class KSDExplainer(ExampleExplainer):
         )
 
     def _embed(self, inputs: Rows, targets: Array | None) -> tuple[Array, Points]:
-        rows = self._source(inputs, targets)
+        compute = partial(self._source, inputs, targets)
+        rows = self._cached(compute, "gradients", inputs, targets)
         return rows.targets, self._kernel.points(*self._coordinates(rows))
 
     @property
@@ -213,7 +224,7 @@ class KSDExplainer(ExampleExplainer):
         counts = supports.sum(axis=1, keepdims=True)
         baseline = self._proba.mean(axis=0)
         rebuilt = np.where(counts > 0, totals / np.maximum(counts, 1), baseline)
-        proba = self._model.proba(inputs)
+        proba = self._cached(lambda: self._model.proba(inputs), "proba", inputs)
         # The baseline is the training mean: the queries' own would leave nothing to
         # explain in an unshuffled fold of one class.
         error, spread = (
@@ -245,9 +256,7 @@ class KSDExplainer(ExampleExplainer):
         n = len(targets)
         if n < 2:
             raise ValueError("The discrepancy needs at least two rows.")
-        rows = Gradients.join(
-            self._map_rows(self._source, inputs, targets, "gradients")
-        )
+        rows = self._gradients(inputs, targets, "gradients")
         points = self._kernel.points(*self._coordinates(rows))
 
         def pairs_with_earlier_rows(positions: Array) -> float:

@@ -65,10 +65,17 @@ class SurrogateExplainer(BaseExplainer):
         X = as_rows(X)
         self._check_rows(X)
         self._fit_model(X, y)
-        self._adapt(_copied(not_empty(X), slice(2)))
-        self._fit(X)
+        self.X_train_ = self._rows_to_keep(not_empty(X))
+        self._rebuild()
         self._is_fitted = True
         return self
+
+    def _rows_to_keep(self, X: Rows) -> Rows:
+        return X
+
+    def _rebuild(self) -> None:
+        self._adapt(_copied(self.X_train_, slice(2)))
+        self._fit(self.X_train_)
 
     def _check_queries(self, X: Rows) -> Rows:
         check_is_fitted(self)

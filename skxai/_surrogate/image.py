@@ -1,6 +1,7 @@
 """LIME for images, with perceptual distortions and weights."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -9,9 +10,10 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
 from .._results import ImageExplanation
-from .._utils.blocks import map_blocks
+from .._utils.blocks import check_fits
 from .._utils.images import ImageLayout, cast_pixels
-from .._utils.rows import as_rows, spaced, take
+from .._utils.parallel import map_blocks
+from .._utils.rows import as_rows, n_rows, spaced, take
 from .._utils.sklearn_private import Interval, Options, StrOptions
 from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import image_gaps
@@ -24,6 +26,7 @@ from .segmentation import SEGMENTERS, overlay, renumber, segmentations, usual_sa
 
 _WIDTH_IN_MEDIANS = 1.5
 _N_NEIGHBOURS = 6
+_PIXELS_WORTH_THREADS = 64**2
 
 
 class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
@@ -89,6 +92,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     ----------
     estimator_ : estimator or callable
         The model that is explained.
+    X_train_ : array-like
+        The first image given to `fit`, which shows the model's input form.
     n_features_in_ : int
         The length of the second axis of `X`.
 
@@ -159,6 +164,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     def _check_rows(self, X: Rows) -> None:
         ImageLayout.of(X, self.image_shape, self.channel_axis).images(take(X, slice(2)))
 
+    def _rows_to_keep(self, X: Rows) -> Rows:
+        return deepcopy(take(X, slice(1)))
+
     def _fit(self, X: Rows) -> None:
         self._layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
         self._n_features_out = int(np.prod(self._layout.size))
@@ -179,6 +187,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         ImageExplanation
         """
         X = self._check_queries(X)
+        n_maps = 3 * (n_rows(X) if y is None else np.size(y))
+        check_fits("The result", (n_maps, *self._layout.size), "Pass fewer images.")
         images = self._layout.images(X)
         targets = self._targets(X, y, self._samples_per_batch(images))
         columns, form = targets.reshape(len(images), -1), take(X, slice(0))
@@ -191,6 +201,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
                 columns,
                 size=1,
                 n_jobs=1 if alone else self.n_jobs,
+                prefer=self._preferred_workers(
+                    self._n_features_out >= _PIXELS_WORTH_THREADS
+                ),
                 progress="explain" if self.verbose and not alone else None,
             )
         )
@@ -336,6 +349,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
                 blends.masks,
                 size=self._samples_per_batch(blends.image[None]),
                 n_jobs=self.n_jobs if alone else 1,
+                prefer=self._preferred_workers(
+                    self._n_features_out >= _PIXELS_WORTH_THREADS
+                ),
                 progress="samples" if self.verbose and alone else None,
             )
             return finite_log_odds(np.concatenate(list(outputs)))

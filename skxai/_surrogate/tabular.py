@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
 from .._results import TabularExplanation
-from .._utils.blocks import map_blocks
+from .._utils.parallel import map_blocks
 from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import Interval, StrOptions
 from .._utils.tables import column_names, concatenate, declared_categories, gather
@@ -157,7 +157,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             )
 
     def _fit(self, X: Rows) -> None:
-        self.X_train_, n_columns = X, X.shape[1]
+        n_columns = X.shape[1]
         self._n_samples = (
             max(4096, 16 * n_columns)
             if isinstance(self.n_samples, str)
@@ -260,6 +260,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             targets,
             size=max(1, self._rows_per_call // self._n_samples),
             n_jobs=self.n_jobs,
+            prefer=self._preferred_workers(n_rows(X) > 4),
             progress="explain" if self.verbose else None,
         )
         found = [one for block in blocks for one in block]

@@ -1,19 +1,13 @@
-"""Splitting work into blocks that fit in memory, and running them over joblib."""
+"""Splitting work into blocks that fit in memory."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import starmap
-from typing import TypeVar
+from collections.abc import Iterable
+from math import prod
 
 import numpy as np
-from joblib import effective_n_jobs
+import psutil
 from sklearn import get_config
-from sklearn.utils.parallel import Parallel, delayed
-from tqdm.auto import tqdm
 
-from .rows import n_rows, take
-from .typing import Array, Rows
-
-T = TypeVar("T")
+from .typing import Array
 
 # A tile of scores and its temporaries should stay in the processor's cache.
 _TILE_CELLS = 2**18
@@ -36,28 +30,14 @@ def tiles(n_train: int, n_queries: int) -> list[slice]:
     return runs(n_train, max(1, cells // n_queries))
 
 
-def map_blocks(
-    function: Callable[..., T],
-    *parts: Rows,
-    size: int,
-    n_jobs: int | None = 1,
-    progress: str | None = None,
-) -> Iterator[T]:
-    """Yield `function` of each run of at most `size` rows of `parts`, in order.
-
-    A part may be None. `progress` is the title of a progress bar, or None for no bar.
-    """
-    n, workers = n_rows(parts[0]), effective_n_jobs(n_jobs)
-    blocks = runs(n, min(size, -(-n // workers)))
-    tasks = ([None if X is None else take(X, rows) for X in parts] for rows in blocks)
-    if workers == 1:
-        results = starmap(function, tasks)
-    else:
-        parallel = Parallel(n_jobs, prefer="threads", return_as="generator")
-        results = parallel(delayed(function)(*task) for task in tasks)
-    if progress is None:
-        return results
-    return iter(tqdm(results, desc=progress, total=len(blocks), unit="block"))
+def check_fits(name: str, shape: tuple[int, ...], remedy: str) -> None:
+    """Refuse to make an array of doubles that the free memory cannot hold."""
+    size, free = 8 * prod(shape), psutil.virtual_memory().available
+    if size > free:
+        raise ValueError(
+            f"{name} would have shape {shape} and take {size / 1e9:,.1f} GB, but "
+            f"{free / 1e9:,.1f} GB of memory are free. {remedy}"
+        )
 
 
 def join_blocks(blocks: Iterable[Array], length: int, *, axis: int) -> Array:

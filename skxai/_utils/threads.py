@@ -1,29 +1,29 @@
-"""Keeping BLAS's threads from competing with other threads for the cores."""
+"""Keeping native thread pools from competing for the same cores."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from .sklearn_private import threadpool_controller
 
 _lock = threading.Lock()
 _holders: list[None] = []
-_limit = ExitStack()
+_blas_limit = ExitStack()
+
+
+def _divide(api: str, among: float) -> Any:
+    pools = threadpool_controller().select(user_api=api)
+    threads = min((pool.num_threads for pool in pools.lib_controllers), default=1)
+    return pools.limit(limits=max(1, int(threads / among)))
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Run small products on the calling thread alone.
-
-    BLAS's threads spin for a while after a product, which halves the speed of a model
-    that runs next on OpenMP or torch. The setting belongs to the whole process, so it
-    is restored only when the last thread leaves.
-    """
+def _blas_divided(among: float) -> Iterator[None]:
+    # The setting belongs to the whole process, so the last thread to leave restores it.
     with _lock:
         if not _holders:
-            _limit.enter_context(
-                threadpool_controller().limit(limits=1, user_api="blas")
-            )
+            _blas_limit.enter_context(_divide("blas", among))
         _holders.append(None)
     try:
         yield
@@ -31,4 +31,22 @@ def one_blas_thread() -> Iterator[None]:
         with _lock:
             _holders.pop()
             if not _holders:
-                _limit.close()
+                _blas_limit.close()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Run small products on the calling thread alone.
+
+    BLAS's threads spin for a while after a product, which halves the speed of a model
+    that runs next on OpenMP or torch.
+    """
+    with _blas_divided(float("inf")):
+        yield
+
+
+@contextmanager
+def share_of_cores(n_workers: int) -> Iterator[None]:
+    """Give one of `n_workers` threads its share of BLAS's and OpenMP's threads."""
+    with _blas_divided(n_workers), _divide("openmp", n_workers):
+        yield

@@ -1,16 +1,17 @@
 """How well an explainer's scores predict real retraining."""
 
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
 from sklearn.utils import check_random_state
-from sklearn.utils.parallel import Parallel, delayed
 
 from .._models import Model
 from .._models.wrappers import find_explainer, weight_params
 from .._utils.cache import cached
+from .._utils.parallel import map_blocks
 from .._utils.rows import take
 from .._utils.sklearn_private import Interval, validate_params
 from .._utils.typing import Array, Estimator, Rows
@@ -95,21 +96,15 @@ def linear_datamodeling_score(
     inputs, weights = model.prepare(explainer.X_train_), explainer._sample_weight
     seeds, explained = rng.randint(2**31 - 1, size=n_subsets), model.predict(queries)
     job = inputs, targets, weights, queries, explained
-    outputs = cached(
-        memory,
-        lambda: np.array(
-            Parallel(n_jobs)(
-                delayed(_retrained_outputs)(
-                    model, np.flatnonzero(mask), int(seed), *job
-                )
-                for mask, seed in zip(subsets, seeds, strict=True)
-            )
-        ),
-        model.fingerprint(),
-        subsets,
-        seeds,
-        job,
-    )
+
+    def retrain() -> Array:
+        run = partial(_retrained_outputs, model, *job)
+        found = map_blocks(
+            run, subsets, seeds, size=1, n_jobs=n_jobs, prefer="processes"
+        )
+        return np.array(list(found))
+
+    outputs = cached(memory, retrain, model.fingerprint(), subsets, seeds, job)
     if on_loss:
         outputs = -np.abs(outputs - model.encode(y))
     return mean_spearman(subsets @ scores.T, outputs)
@@ -133,15 +128,16 @@ def _subset(groups: Array, fraction: float, rng: np.random.RandomState) -> Array
 
 def _retrained_outputs(
     model: Model,
-    rows: Array,
-    seed: int,
     inputs: Rows,
     targets: Array,
     weights: Array | None,
     queries: Rows,
     explained: Array,
+    subset: Array,
+    seed: Array,
 ) -> Array:
-    """Return the queries' outputs from a model trained on `rows` alone."""
+    """Return the queries' outputs from a model trained on one subset alone."""
+    rows = np.flatnonzero(subset)
     params = weight_params(model.estimator, None if weights is None else weights[rows])
-    twin = model.retrained(take(inputs, rows), targets[rows], seed, **params)
+    twin = model.retrained(take(inputs, rows), targets[rows], int(seed[0]), **params)
     return twin.margin(queries, explained)

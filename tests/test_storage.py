@@ -1,0 +1,115 @@
+"""Saved explainers open in a new process, and in later releases."""
+
+import io
+import pickle
+import subprocess
+import sys
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from explainers import MAKERS, X, assert_close, logistic, y
+from helpers import mlp, people, train
+from sklearn.ensemble import HistGradientBoostingClassifier
+
+import skxai
+
+LOADER = """
+import joblib, numpy as np, pickle, sys
+for path, load in (sys.argv[1], pickle.load), (sys.argv[2], joblib.load):
+    with open(path, "rb") as file:
+        for explainer, queries, expected, why, text in load(file):
+            found = explainer.transform(queries)
+            np.testing.assert_allclose(found, expected, atol=1e-6 * abs(expected).max())
+            assert repr(why) == text
+"""
+
+
+def net():
+    return train(mlp(6, 5, 3), X.astype(np.float32), y)
+
+
+@pytest.fixture(scope="module")
+def cases():
+    frame, labels = people()
+    booster = HistGradientBoostingClassifier(max_iter=5).fit(frame, labels)
+    fitted = [
+        (make(model, random_state=None).fit(X, y), X[:3])
+        for model in (logistic().fit(X, y), net())
+        for make in MAKERS.values()
+    ] + [
+        (make(booster).fit(frame, labels), frame[:3])
+        for name, make in MAKERS.items()
+        if name.startswith(("KSD", "Influence", "Proto", "LimeTab"))
+    ]
+    return [
+        (explainer, Q, explainer.transform(Q), why := explainer.explain(Q), repr(why))
+        for explainer, Q in fitted
+    ]
+
+
+def test_a_new_process_gets_the_same_results(cases, tmp_path):
+    paths = tmp_path / "pickle", tmp_path / "joblib"
+    paths[0].write_bytes(pickle.dumps(cases))
+    joblib.dump(cases, paths[1])
+    subprocess.run([sys.executable, "-c", LOADER, *paths], check=True)
+
+
+def test_a_pickle_names_none_of_the_private_modules(cases):
+    modules = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module.partition(".")[0])
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps(cases))).load()
+    assert "sklearn" in modules
+    assert "skxai" not in modules
+
+
+# What format 1 holds beside the parameters. These lists may never change.
+COMMON = "estimator_ X_train_ n_features_in_ _fitted_params _is_fitted _row_shape _seed"
+EXAMPLES = "y_train_ units_ _sample_weight"
+SELECTORS = "y_train_ classes_ gamma_"
+FORMAT_1 = {
+    "KSDExplainer": f"{EXAMPLES} gamma_",
+    "InfluenceExplainer": f"{EXAMPLES} copies_",
+    "TracInExplainer": f"{EXAMPLES} checkpoints_ layers_",
+    "RepresenterExplainer": f"{EXAMPLES} layers_ coef_ intercept_ dual_coef_",
+    "PrototypeSelector": f"{SELECTORS} prototype_indices_ criticism_indices_ weights_",
+    "GraphInfluenceSelector": f"{SELECTORS} indices_ scores_ signal_ graph_",
+    "LimeImageExplainer": "",
+    "LimeTabularExplainer": "",
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_format_1(name):
+    explainer = MAKERS[name](logistic()).fit(X, y)
+    state = explainer.__getstate__()
+    assert state.pop("format_version") == 1
+    stored = state.keys() - explainer.get_params(deep=False).keys()
+    assert stored == set(f"{COMMON} {FORMAT_1[name]}".split())
+    with pytest.raises(ValueError, match="Upgrade skxai"):
+        explainer.__setstate__(state | {"format_version": 2})
+
+
+def test_later_changes_do_not_reach_a_saved_explainer(tmp_path):
+    model, copy, file = net(), net(), tmp_path / "weights.pt"
+    torch.save(mlp(6, 5, 3, seed=1).state_dict(), file)
+    explainers = [
+        skxai.TracInExplainer(model, checkpoints=[file]).fit(X, y),
+        skxai.InfluenceExplainer(model, copies=[copy]).fit(X, y),
+        skxai.KSDExplainer(model).fit(X, y).set_params(kernel="imq", layer="input"),
+    ]
+    expected = [explainer.transform(X[:3]) for explainer in explainers]
+    file.unlink()
+    for changed in model, copy:
+        changed.partial_fit(X.astype(np.float32), y[::-1].copy())
+    for loaded, scores in zip(
+        pickle.loads(pickle.dumps(explainers)), expected, strict=True
+    ):
+        assert_close(loaded.transform(X[:3]), scores)
+    assert loaded.kernel == "imq"
