@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 from joblib import Memory
 from joblib.externals import loky
+from tqdm import tqdm
+
+from skxai._utils.pickling import Parcel
 
 memory = Memory(Path(__file__).parent / ".cache", verbose=0)
 
@@ -17,12 +20,14 @@ def main(*sections):
     """Run the sections named on the command line, or all, and print their tables."""
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser()
-    parser.add_argument("--data", type=Path, required=True, help="the data folder")
+    parser.add_argument("--data", type=Path, default="data", help="the data folder")
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
     args = parser.parse_args()
     for name in args.only:
         print(f"\n## {by_name[name].__doc__}\n", flush=True)
-        table = pd.DataFrame(by_name[name](args.data))
+        table = pd.DataFrame(
+            tqdm(by_name[name](args.data), unit="row", leave=False, disable=None)
+        )
         print(table.to_markdown(index=False, floatfmt=".4g"), flush=True)
 
 
@@ -88,11 +93,12 @@ def peak_mb(function):
             re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]
         )
 
-    def measure():
+    def measure(parcel):
+        function = parcel.open()
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = resident("VmRSS")
         function()
         return (resident("VmHWM") - before) / 1024
 
     with loky.ProcessPoolExecutor(1) as pool:
-        return pool.submit(measure).result()
+        return pool.submit(measure, Parcel(function)).result()

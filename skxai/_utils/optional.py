@@ -11,7 +11,7 @@ def require(module: str, *, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'This needs {module}. In a skxai checkout, run: pip install ".[{extra}]"'
+            f'This needs {module}. Run: pip install "skxai[{extra}]"'
         ) from error
 
 

@@ -10,6 +10,7 @@ from joblib.parallel import get_active_backend
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
+from .allocator import reuse_freed_memory_in_worker
 from .blocks import runs
 from .optional import is_instance, require
 from .pickling import Parcel
@@ -94,4 +95,5 @@ def _run_on_thread(workers: int, function: Callable[..., T], block: _Block) -> T
 
 
 def _run_in_process(parcel: Parcel, block: _Block) -> Any:
+    reuse_freed_memory_in_worker()
     return parcel.open()(*block.parts)
