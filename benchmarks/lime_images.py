@@ -79,7 +79,7 @@ def weighting(data):
         layout = ImageLayout(image.shape, -1)
         blends = Blends(layout, unit.image, blur(unit.image, 20), regions, masks)
         ours, found = timed(lambda: blends.ms_ssim(UnitScale(unit.image)))
-        samples = torch.tensor(blends.images(masks)).permute(0, 3, 1, 2)
+        samples = torch.tensor(blends.renderer()(masks)).permute(0, 3, 1, 2)
         original = torch.tensor(unit.image).permute(2, 0, 1)
 
         def peer(size, form):

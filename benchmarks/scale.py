@@ -104,9 +104,7 @@ def neighbours(X, y, model, queries):
 
 
 def pyinfluence(X, y, model, queries):
-    scores = (
-        InfluenceFunctions().fit(model, X, y).explain(queries, model.predict(queries))
-    )
+    scores = InfluenceFunctions("prediction").fit(model, X, y).explain(queries)
     np.argpartition(scores, [4, -5])
 
 
@@ -114,7 +112,7 @@ def captum(X, y, net, queries):
     tracin = TracInCP(
         net.module_.eval(),
         torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(y)),
-        [None],
+        ["final"],
         lambda module, checkpoint: 1.0,
         loss_fn=nn.CrossEntropyLoss(reduction="sum"),
         batch_size=500,
@@ -270,7 +268,7 @@ def tenfold(data):
             X = ndimage.zoom(
                 np.random.default_rng(0).random((9, 9, 3)), (side / 9, side / 9, 1)
             )
-            X, y, model = X[None], None, lambda batch: batch[:, 50, 50]
+            X, y, model = X["final"], None, lambda batch: batch[:, 50, 50]
         else:
             X, y, model = dense_case(
                 4000 * growth if name == "Graph" else 20_000 * growth, 30
@@ -295,10 +293,10 @@ def workers(data):
     X, y, model = dense_case(200_000, 40)
     images, labels, net = cnn_case(500, 32)
     jobs = {
-        "KSD": (model, X, y, X[:8192]),
-        "Influence": (model, X, y, X[:16384]),
-        "LIME table": (model, X, y, X[:2000]),
-        "LIME image": (net, images, labels, images[:160]),
+        "KSD": (model, X, y, X[:12288]),
+        "Influence": (model, X, y, X[:24576]),
+        "LIME table": (model, X, y, X[:8000]),
+        "LIME image": (net, images, labels, images),
     }
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
@@ -327,7 +325,7 @@ def workers(data):
                 )
                 row[backend] = alone / seconds
             for size, rows in {
-                "long": queries[: len(queries) // 2],
+                "long": queries[: len(queries) // 4],
                 "short": queries[:2],
             }.items():
                 times = [best_time(lambda: run(n_jobs, rows)) for n_jobs in (1, 2)]

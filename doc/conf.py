@@ -1,10 +1,10 @@
 """Sphinx settings. Build with ``sphinx-build -W doc doc/_build``."""
 
-from importlib import metadata
+import skxai
 
 project = "skxai"
 copyright = "the skxai developers"
-release = metadata.version("skxai")
+release = skxai.__version__
 
 extensions = [
     "myst_parser",

@@ -49,23 +49,18 @@ print(f"The neighbours of rows {odd.indices_} disagree with their labels.")
 # %%
 # Which regions mattered, and which single columns?
 
-regions = (
-    skxai.LimeImageExplainer(model, image_shape=(8, 8)).fit(X_train).explain(queries)
-)
-columns = (
-    skxai.LimeTabularExplainer(model, max_features=3).fit(X_train).explain(queries)
-)
+lime = skxai.LimeImageExplainer(model, image_shape=(8, 8), output="log_odds")
+regions = lime.fit(X_train).explain(queries)
+lime = skxai.LimeTabularExplainer(model, max_features=3)
+columns = lime.fit(X_train).explain(queries)
 print(columns)
 
 # %%
 # Every result can draw itself. Blue supports the prediction, and orange opposes it.
 
+panels = "AAAAABBBBBBBBB;CCCCDDDDDDDDDD"
 _, axes = plt.subplot_mosaic(
-    ["AB", "CD"],
-    figsize=(13, 6),
-    width_ratios=[4, 7],
-    height_ratios=[3, 2],
-    layout="constrained",
+    panels, figsize=(14, 5.6), height_ratios=[5, 3], layout="constrained"
 )
 similar.plot(image_shape=(8, 8), ax=axes["A"]).set_title("Similar training rows")
 causes.plot(image_shape=(8, 8), ax=axes["B"]).set_title("Rows for and against")

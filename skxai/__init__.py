@@ -7,6 +7,7 @@ from ._prototypes import GraphInfluenceSelector, PrototypeSelector
 from ._results import ExampleExplanation, ImageExplanation, TabularExplanation
 from ._stein import KSDExplainer
 from ._surrogate import LimeImageExplainer, LimeTabularExplainer
+from ._utils.version import __version__
 
 __all__ = [
     "ExampleExplanation",
@@ -20,6 +21,7 @@ __all__ = [
     "RepresenterExplainer",
     "TabularExplanation",
     "TracInExplainer",
+    "__version__",
     "explain",
     "metrics",
 ]

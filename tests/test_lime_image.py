@@ -423,6 +423,7 @@ def test_top_regions_are_the_most_supportive():
         (np.ones((1, 3, 9, 3)), {}, "channel_axis"),
         (np.ones((1, 9, 9, 9)), {}, "channel_axis"),
         (DIGITS[:2], {}, "image_shape"),
+        (PHOTO, {}, r"one image as X\[None\]"),
         (DIGITS[:2], {"image_shape": (7, 7)}, "image_shape"),
         (PHOTO[None] * np.nan, {}, "NaN"),
         (PHOTO[None], {"segmenter": GRID[1:]}, "label map of shape"),

@@ -13,7 +13,6 @@ from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_breast_cancer, make_moons
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -348,12 +347,10 @@ def test_users_text_stays_text():
         assert any(name in label.get_text() for label in ax.get_yticklabels())
 
 
-@pytest.mark.parametrize("convert", [list, np.array, pd.Series])
+@pytest.mark.parametrize("convert", [list, np.array, pd.Series, pd.DataFrame])
 def test_raw_text_is_pointed_to_the_example_explainers(convert):
-    messages, labels = texts()
-    model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(messages, labels)
     with pytest.raises(ValueError, match="InfluenceExplainer"):
-        LimeTabularExplainer(model).fit(convert(messages))
+        LimeTabularExplainer(lambda X: np.ones(len(X))).fit(convert(texts()[0]))
 
 
 @pytest.mark.parametrize(
@@ -369,3 +366,12 @@ def test_raw_text_is_pointed_to_the_example_explainers(convert):
 def test_errors_name_the_cause(rows, options, message):
     with pytest.raises(ValueError, match=message):
         LimeTabularExplainer(curved, **options).fit(rows)
+
+
+def test_a_wide_table_and_a_very_rare_value_keep_their_coefficients():
+    rows = np.random.default_rng(0).normal(size=(30_000, 70))
+    rows[:, 5] = np.arange(len(rows)) == 77
+    coef = np.arange(70.0)
+    assert_allclose(
+        explain(lambda X: X @ coef, rows, rows[:1]).coef[0], coef, atol=1e-4
+    )

@@ -7,6 +7,7 @@ import sys
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from explainers import MAKERS, X, assert_close, logistic, y
@@ -113,3 +114,17 @@ def test_later_changes_do_not_reach_a_saved_explainer(tmp_path):
     ):
         assert_close(loaded.transform(X[:3]), scores)
     assert loaded.kernel == "imq"
+
+
+def test_changed_training_rows_are_never_saved_in_silence():
+    rows = X.copy()
+    explainer = skxai.KSDExplainer(logistic()).fit(rows, y)
+    rows -= 1
+    with pytest.raises(ValueError, match="changed in place"):
+        pickle.dumps(explainer)
+
+    frame = pd.DataFrame(X)
+    explainer.fit(frame, y)
+    frame["prediction"] = y
+    loaded = pickle.loads(pickle.dumps(explainer))
+    assert_close(loaded.transform(X[:3]), explainer.transform(X[:3]))

@@ -91,7 +91,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "None."
             )
         self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
-        self.X_train_ = X
+        self._keep_rows(X)
         inputs = self._adapt(X)
         self._check_model(self._model)
         targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)

@@ -31,7 +31,7 @@ from .._utils.blocks import check_fits
 from .._utils.cache import cached, key_of
 from .._utils.parallel import map_blocks
 from .._utils.pickling import Storable, with_attributes
-from .._utils.rows import as_rows, is_dataset, n_rows, not_empty, take
+from .._utils.rows import as_rows, glimpse, is_dataset, n_rows, not_empty, take
 from .._utils.sklearn_private import (
     HasMethods,
     Interval,
@@ -124,6 +124,11 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         return twin
 
     def _dump(self) -> dict[str, Any]:
+        if self.__sklearn_is_fitted__() and glimpse(self.X_train_) != self._glimpse:
+            raise ValueError(
+                "The rows given to fit have since been changed in place, so a saved "
+                "explainer would load with other results. Call fit again."
+            )
         state = {
             name: value
             for name, value in vars(self).items()
@@ -139,6 +144,7 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
             # `set_params` may have followed `fit`, and the cache may be out of reach.
             quiet = {"memory": None, "n_jobs": 1, "verbose": 0}
             with_attributes(self, self._fitted_params | quiet)
+            self._glimpse = glimpse(self.X_train_)
             self._rebuild()
             with_attributes(self, state)
             self._identify_model()
@@ -177,6 +183,11 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         else:
             check_trainable(self.estimator)
             self.estimator_ = clone(thaw(self.estimator)).fit(X, y, **fit_params)
+
+    def _keep_rows(self, X: Rows) -> None:
+        """Set `X_train_` without copying the data, but apart from a frame's changes."""
+        self.X_train_ = X.copy(deep=False) if hasattr(X, "iloc") else X
+        self._glimpse = glimpse(X)
 
     def _adapt(self, X: Rows) -> Rows:
         """Set `_model`, and return `X` as its last step gets it."""

@@ -308,7 +308,7 @@ class InfluenceExplainer(RetrainingExplainer):
 
         Returns
         -------
-        ndarray of shape (n_queries, n_rows, *feature_shape)
+        ndarray of shape (n_queries, n_rows, ...)
         """
         inputs, targets = self._prepare(X, y)
         rows = self._positions(rows)

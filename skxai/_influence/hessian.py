@@ -15,7 +15,7 @@ from scipy import sparse
 
 from .._kernels import inner, paired_inner
 from .._models.convex import Objective
-from .._utils.blocks import runs
+from .._utils.blocks import join_blocks, runs
 from .._utils.typing import Array, Matrix
 from .cholesky import check_exact_size, inverse_factor
 from .iterative import SolverOptions, solve_iteratively
@@ -24,6 +24,7 @@ from .iterative import SolverOptions, solve_iteratively
 _AUTO_EXACT_SIZE = 10_000
 _BLOCK_CELLS = 2**19
 _N_PROBES = 64
+_SPARSE_COLUMNS = 16
 # Added, relative to the diagonal, where nothing else keeps H from being singular.
 _JITTER = 1e-12
 
@@ -252,10 +253,16 @@ class Iterative(InverseHessian):
         return product.reshape(flat.shape)
 
     def solve(self, V: Array) -> Array:
-        flat = V.reshape(self.ridge.size, -1)
-        return solve_iteratively(
-            self._product, self._diagonal.ravel(), flat, self._options
-        ).reshape(V.shape)
+        flat, diagonal = V.reshape(self.ridge.size, -1), self._diagonal.ravel()
+        # A sparse product waits on memory, so its vectors should stay in the cache.
+        size = _SPARSE_COLUMNS if sparse.issparse(self.design) else flat.shape[1]
+        solved = (
+            solve_iteratively(
+                self._product, diagonal, flat[:, run].copy(), self._options
+            )
+            for run in runs(flat.shape[1], size)
+        )
+        return join_blocks(solved, flat.shape[1], axis=1).reshape(V.shape)
 
     def leverage(self) -> Leverage:
         """Estimate it by refitting to random signs (Kline, Saggio and Sølvsten 2020).

@@ -52,7 +52,8 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         """Set up any model. Return the rows, and their classes' positions or zeros."""
         X = as_rows(X)
         self._fit_model(X, y)
-        self.X_train_, self.classes_, self.y_train_ = X, None, None
+        self._keep_rows(X)
+        self.classes_, self.y_train_ = None, None
         self._open_model()
         groups = np.zeros(n_rows(X), dtype=np.intp)
         if y is not None:
@@ -66,7 +67,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 (classes % 1).any() or len(classes) > max(20, len(y) / 5)
             )
             if not is_quantity:
-                self.classes_, self.y_train_, groups = classes, y, codes
+                self.classes_, self.y_train_, groups = classes, classes[codes], codes
         return X, groups
 
     def _open_model(self) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import sparse
+from sklearn import config_context, get_config
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 from sklearn.utils import check_array
@@ -23,7 +24,9 @@ def neighbor_graph(X: Matrix, n_neighbors: int, seed: int) -> Matrix:
     if not k:
         return sparse.csr_array((n, n))
     if n <= EXACT_NEIGHBOR_ROWS:
-        return sparse.csr_array(kneighbors_graph(X, k))
+        # For sparse rows it holds blocks of distances, which are faster when small.
+        with config_context(working_memory=min(16, get_config()["working_memory"])):
+            return sparse.csr_array(kneighbors_graph(X, k))
     from pynndescent import NNDescent
 
     X = sparse.csr_matrix(X) if sparse.issparse(X) else X

@@ -9,7 +9,7 @@ from .._utils.optional import require
 from .._utils.typing import Array
 from .drawing import FONT_SIZE, OPPOSES, SUPPORTS, axes, write
 
-_ACROSS, _INCHES = 5, 1.9
+_ACROSS = 5
 
 
 def _grid(
@@ -23,21 +23,23 @@ def _grid(
     across = min(across, len(pictures))
     down = -(-len(pictures) // across)
     height = float(np.clip(pictures[0].shape[0] / pictures[0].shape[1], 0.3, 2))
-    pitch_x, pitch_y = 1.05, height + 0.17
-    ax = axes(ax, _INCHES * pitch_x * across + margin, _INCHES * pitch_y * down + 0.1)
+    inches = max(1.9, 4 / across**0.5)  # of one picture's width
+    gap = 0.3 / inches
+    pitch_x, pitch_y = 1.05, height + gap
+    ax = axes(ax, inches * pitch_x * across + margin, inches * pitch_y * down + 0.1)
     extents = []
     for i, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-        left, top = i % across * pitch_x, i // across * pitch_y + 0.15
+        left, top = i % across * pitch_x, i // across * pitch_y + gap
         extents.append((left, left + 1, top + height, top))
         ax.imshow(picture, extent=extents[-1])
         write(ax, left + 0.5, top - 0.02, caption, ha="center", va="bottom")
-    ax.set(xlim=(0, across * pitch_x - 0.05), ylim=(down * pitch_y - 0.02, 0))
+    ax.set(xlim=(0, across * pitch_x - 0.05), ylim=(down * pitch_y, 0))
     ax.set_axis_off()
     return ax, extents
 
 
 def _faded(picture: Array) -> Array:
-    return (0.35 + 0.65 * picture.mean(axis=-1, keepdims=True)).repeat(3, axis=-1)
+    return (0.45 + 0.55 * picture.mean(axis=-1, keepdims=True)).repeat(3, axis=-1)
 
 
 def signed_colours() -> Any:

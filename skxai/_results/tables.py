@@ -173,7 +173,10 @@ class TabularExplanation(QueryResult):
     def _tables(self, width: int) -> Iterator[list[list[str]]]:
         for query in self._chosen(None):
             heading, *parts = self._bars(query, _COLUMNS_PRINTED)
-            yield [[heading, "attribution"]] + [
+            yield [
+                [heading, "attribution"],
+                ["intercept", f"{self.intercept[query]:+.3g}"],
+            ] + [
                 [name, f"{value:+.3g}" + f" ± {error:.2g}" * (error > 0)]
                 for name, value, error in zip(*parts, strict=True)
             ]

@@ -5,18 +5,21 @@ terms for its rank, for how far that is from the query's, and for differing from
 query at all. A category has a term for each common level and one for the query's own.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from .._utils.blocks import runs
 from .._utils.threads import one_blas_thread
 from .._utils.typing import Array
 from .columns import Cells, Columns
+from .least_squares import LeastSquares
 from .paths import Paths
-from .regression import RIDGE, effective_size, r_squared
+from .regression import effective_size, r_squared
 
 # In ranks: further than this from the query, all values are equally far.
 _REACH = 0.6
-# In neighbours.
-_SHRINKAGE, _LINE_SHRINKAGE = 5, 100
+_COLUMNS_AT_ONCE = 24
 # A net in single precision may give one row slightly different outputs.
 _ROUNDING = 1e-6
 
@@ -78,48 +81,86 @@ class AdditiveSurrogate:
     ) -> dict[str, Array]:
         """Fit to the outputs for `paths`, whose neighbours are `cells`."""
         own, means = self._terms(self._query), self._training_means()
-        terms = self._terms(cells)
+        terms, offsets = self._terms(cells), own[:, 0] - means
         terms -= own
-        problem = _LeastSquares(paths, terms, outputs, self._owner)
-        # Each column's attribution is one row of this, times the coefficients.
-        readout = problem.belongs * (own[:, 0] - means)
+        effects = paths.effects(outputs)
+        is_change = np.abs(effects) > _ROUNDING * np.ptp(outputs)
+        is_read = is_change.any(axis=1) | (not paths.n_paths)
+        parts = list(self._parts(paths, terms, effects, outputs))
+        self._coef, errors = np.zeros(len(terms)), np.zeros(len(effects))
 
-        is_line = np.arange(len(terms)) < len(self._numbers)
-        self._coef, errors = problem.solve(problem.is_read, is_line, readout)
+        def solve(usable: Array) -> Array:
+            for run, its, part in parts:
+                self._coef[its], errors[run] = part.solve(usable[run], offsets[its])
+            return np.bincount(self._owner, self._coef * offsets)
+
+        attribution = solve(is_read)
         if max_features is not None:
-            strength = np.abs(readout @ self._coef)
-            is_top = np.argsort(-strength, kind="stable").argsort() < max_features
-            self._coef, errors = problem.solve(
-                problem.is_read & is_top, is_line, readout
-            )
-        attribution = readout @ self._coef
+            places = np.argsort(-np.abs(attribution), kind="stable").argsort()
+            attribution = solve(is_read & (places < max_features))
 
-        weights = (
-            np.ones(len(outputs))
-            if paths.weights is None
-            else np.append(paths.weights, 0)
-        )
-        residuals = outputs - paths.totals(problem.belongs * self._coef @ terms)
+        fitted = [part.belongs * self._coef[its] @ terms[its] for _, its, part in parts]
+        residuals = outputs - paths.totals(np.vstack(fitted))
+        weights = paths.sample_weights()
         prediction = weights @ residuals / weights.sum()
         self._intercept = prediction - self._coef @ own[:, 0]
         return {
             "attribution": attribution,
             "std_error": errors,
-            "coef": self._slopes(problem.gram, attribution, means),
+            "coef": self._slopes(terms, paths.weights, attribution, means),
             "intercept": prediction - attribution.sum(),
             "r2": r_squared(outputs, residuals, weights),
             "effective_sample_size": effective_size(weights),
         }
 
-    def _slopes(self, gram: Array, attribution: Array, means: Array) -> Array:
+    def _parts(
+        self, paths: Paths, terms: Array, effects: Array, outputs: Array
+    ) -> Iterator[tuple[slice, Array, LeastSquares]]:
+        """Yield runs of columns, their terms, and their regressions.
+
+        Only whole neighbours tie columns together. A wide table has few, so it leaves
+        them out and is solved in pieces.
+        """
+        n, n_columns = paths.n_paths, len(effects)
+        is_joint = not n or n_columns <= _COLUMNS_AT_ONCE
+        n_whole = (terms.shape[1] - n) * is_joint
+        # They carry the noise of every column, and so count for less than a step.
+        weights = paths.weights[n : n + n_whole] / n_columns
+        whole = np.vstack(
+            [terms[:, n : n + n_whole], outputs[-1 - n_whole : -1] - outputs[-1]]
+        )
+        whole -= (whole @ (weights / (weights.sum() or 1)))[:, None]
+        whole *= np.sqrt(weights)
+        for run in runs(n_columns, n_columns if is_joint else _COLUMNS_AT_ONCE):
+            its = np.flatnonzero((run.start <= self._owner) & (self._owner < run.stop))
+            yield (
+                run,
+                its,
+                LeastSquares(
+                    terms[its, :n],
+                    effects[run],
+                    whole[np.append(its, -1)],
+                    self._owner[its] - run.start,
+                    is_line=its < len(self._numbers),
+                ),
+            )
+
+    def _slopes(
+        self, terms: Array, weights: Array, attribution: Array, means: Array
+    ) -> Array:
         """Return the slope of the line that best fits each column's function.
 
         For a category it is the step from the other levels to the query's own.
         """
         k, slopes = len(self._numbers), np.zeros(len(attribution))
-        terms = np.arange(4 * k).reshape(4, k)
-        rise = (self._coef[terms] * gram[terms[0], terms]).sum(axis=0)
-        run = gram[terms[0], terms[0]] * self._columns.scale[self._numbers]
+        curves = terms[: 4 * k].reshape(4, k, len(weights))
+        # The query, where every term is 0, counts a little, in case the rest agree.
+        centres = curves[0] @ weights / (weights.sum() + 1e-9)
+        moments = np.einsum(
+            "tjn,jn->tj", curves, (curves[0] - centres[:, None]) * weights
+        )
+        rise = (self._coef[: 4 * k].reshape(4, k) * moments).sum(axis=0)
+        run = moments[0] * self._columns.scale[self._numbers]
         slopes[self._numbers] = rise / np.where(run > 0, run, np.inf)
         others = 1 - means[4 * k + len(self._gappy) :][: len(self._categories)]
         slopes[self._categories] = attribution[self._categories] / np.where(
@@ -130,68 +171,3 @@ class AdditiveSurrogate:
     def predict(self, cells: Cells) -> Array:
         """Return the fitted surrogate's outputs."""
         return self._intercept + self._coef @ self._terms(cells)
-
-
-class _LeastSquares:
-    """The regression of a query's samples on its terms, of shape (terms, neighbours).
-
-    Steps are fitted column by column. Whole neighbours are fitted by all columns at
-    once, so they carry the noise of all, and count for less.
-    """
-
-    def __init__(
-        self, paths: Paths, terms: Array, outputs: Array, owner: Array
-    ) -> None:
-        effects, self._owner = paths.effects(outputs), owner
-        self.belongs = owner == np.arange(len(effects))[:, None]
-        is_change = np.abs(effects) > _ROUNDING * np.ptp(outputs)
-        self.is_read = is_change.any(axis=1) | (not paths.n_paths)
-
-        self._steps, self._effects = terms[:, : paths.n_paths], effects
-        n_whole = terms.shape[1] - paths.n_paths
-        whole = np.vstack(
-            [terms[:, paths.n_paths :], outputs[-1 - n_whole : -1] - outputs[-1]]
-        )
-        weights = np.ones(n_whole) if paths.weights is None else paths.weights
-        whole -= (whole @ (weights / (weights.sum() or 1)))[:, None]
-        whole *= np.sqrt(weights / len(effects))
-        self._whole, self._levels = whole[:-1], whole[-1]
-
-        self.gram = self._steps @ self._steps.T * self.belongs[owner]
-        self.gram += self._whole @ self._whole.T
-        self._moments = np.einsum("tp,tp->t", self._steps, effects[owner])
-        self._moments += self._whole @ self._levels
-        self._total = np.square(effects).sum() + self._levels @ self._levels
-        self._n = terms.shape[1]
-
-    def solve(
-        self, columns: Array, is_line: Array, readout: Array
-    ) -> tuple[Array, Array]:
-        """Return coefficients for a mask of columns, and the errors of their readout.
-
-        The ridge penalty grows with the misfit, so that an exact fit stays exact. A
-        line's is larger, since a few extreme values could tilt it far.
-        """
-        kept = np.flatnonzero(columns[self._owner] & (self.gram.diagonal() > 0))
-        system, moments = self.gram[kept][:, kept], self._moments[kept]
-        sizes, diagonal = system.diagonal().copy(), np.diag_indices(len(kept))
-        system[diagonal] += RIDGE * sizes
-        explained = moments @ np.linalg.solve(system, moments)
-        misfit = max(0, 1 - explained / self._total) if self._total else 0
-        system[diagonal] += misfit * _SHRINKAGE * sizes / self._n
-        if self._steps.size:
-            system[diagonal] += misfit * _LINE_SHRINKAGE * is_line[kept]
-        solved = np.linalg.solve(system, np.vstack([moments, readout[:, kept]]).T).T
-        coef = np.zeros(len(self._owner))
-        coef[kept] = solved[0]
-
-        # White's estimate, with each path as one observation.
-        residuals = (self._effects - self.belongs * coef @ self._steps)[
-            self._owner[kept]
-        ]
-        scores = (
-            self._steps[kept] * residuals,
-            self._whole[kept] * (self._levels - coef @ self._whole),
-        )
-        variance = sum(np.square(solved[1:] @ part).sum(axis=1) for part in scores)
-        return coef, np.sqrt(variance)

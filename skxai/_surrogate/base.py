@@ -65,7 +65,7 @@ class SurrogateExplainer(BaseExplainer):
         X = as_rows(X)
         self._check_rows(X)
         self._fit_model(X, y)
-        self.X_train_ = self._rows_to_keep(not_empty(X))
+        self._keep_rows(self._rows_to_keep(not_empty(X)))
         self._rebuild()
         self._is_fitted = True
         return self

@@ -1,7 +1,7 @@
 """Images that take some regions from an original and the rest from a distorted copy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -50,18 +50,18 @@ class Blends:
     #: Shape (samples, regions): true where a sample keeps the original.
     masks: Array
 
-    @cached_property
-    def _region_of_cell(self) -> Array:
+    def renderer(self) -> Callable[[Array], Array]:
+        """Return a function that makes the samples for some masks."""
         shape = self.layout.to_last(self.image).shape
-        cells = np.broadcast_to(self.regions[..., None], shape)
-        return np.ascontiguousarray(self.layout.from_last(cells))
+        regions = np.broadcast_to(self.regions[..., None], shape)
+        regions = np.ascontiguousarray(self.layout.from_last(regions))
 
-    def images(self, masks: Array) -> Array:
-        """Return the samples for some masks."""
-        kept = masks.take(self._region_of_cell, axis=1)
-        samples = self.distorted[None].repeat(len(masks), axis=0)
-        np.copyto(samples, self.image, where=kept)
-        return samples
+        def render(masks: Array) -> Array:
+            samples = self.distorted[None].repeat(len(masks), axis=0)
+            np.copyto(samples, self.image, where=masks.take(regions, axis=1))
+            return samples
+
+        return render
 
     def thumbnails(self, samples: Array) -> Array:
         """Return small channels-last copies of some samples."""

@@ -1,5 +1,6 @@
 """A table's raw cells as numbers: their values, and their ranks in training."""
 
+from collections.abc import Hashable
 from datetime import date, datetime
 from heapq import nlargest
 from numbers import Number
@@ -13,6 +14,7 @@ from .._utils.typing import Array, Rows
 
 # A level gets a term of its own in the surrogate if it has this share of the rows.
 _COMMON_SHARE, _MAX_COMMON = 0.02, 12
+_REFERENCE_ROWS = 2048
 
 
 class Cells(NamedTuple):
@@ -36,10 +38,10 @@ class Cells(NamedTuple):
 class Columns:
     """What the training rows say about each column: its kind, centre and spread.
 
-    Ranks come from the rows at `reference` alone, and missing numbers rank lowest.
+    Ranks come from a sample of the rows alone, and missing numbers rank lowest.
     """
 
-    def __init__(self, X: Rows, is_category: Array, reference: Array) -> None:
+    def __init__(self, X: Rows, is_category: Array) -> None:
         self.names = column_names(X)
         self._codes: dict[int, dict[Any, int]] = {}
         values = np.empty(X.shape[::-1])
@@ -71,8 +73,10 @@ class Columns:
             ],
             dtype=np.intp,
         ).reshape(-1, 2)
-        self._sorted = np.sort(sortable(values[:, reference]), axis=1)
-        self.reference = self._with_ranks(values[:, reference].copy())
+        #: The positions of the sample's rows, and their cells.
+        self.rows = _sample(values)
+        self._sorted = np.sort(sortable(values[:, self.rows]), axis=1)
+        self.reference = self._with_ranks(values.take(self.rows, axis=1))
 
     def _numbers(self, column: Array, j: int) -> Array | None:
         """Return a column as floats, with times in days, or None if it has none."""
@@ -83,6 +87,11 @@ class Columns:
             return since / np.timedelta64(1, "D")
         if column.dtype.kind == "O":
             kinds = Number | np.bool_ | date
+            if not isinstance(column[0], Hashable):
+                raise ValueError(
+                    f"Column {self.names[j]!r} holds a {type(column[0]).__name__} in "
+                    "each cell, which is neither a number nor a category."
+                )
             if not all(isinstance(x, kinds) or is_missing(x) for x in column):
                 return None
             column = np.array([_number(x) for x in column])
@@ -133,6 +142,15 @@ class Columns:
 def sortable(values: Array) -> Array:
     """Put missing numbers below all others."""
     return np.where(np.isnan(values), -np.inf, values)
+
+
+def _sample(values: Array) -> Array:
+    """Pick the same rows for every seed, among which each column varies if it can."""
+    rows = np.random.default_rng(0).permutation(values.shape[1])[:_REFERENCE_ROWS]
+    kept = sortable(values[:, rows])
+    is_flat = (kept == kept[:, :1]).all(axis=1)
+    others = (sortable(values[is_flat]) != kept[is_flat, :1]).argmax(axis=1)
+    return np.append(rows, np.setdiff1d(others, rows))
 
 
 def _number(value: Any) -> float:

@@ -162,7 +162,14 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         self.verbose = verbose
 
     def _check_rows(self, X: Rows) -> None:
-        ImageLayout.of(X, self.image_shape, self.channel_axis).images(take(X, slice(2)))
+        layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
+        layout.images(take(X, slice(2)))
+        width = getattr(self.estimator, "n_features_in_", None)
+        if width == np.prod(layout.shape) != X.shape[1]:
+            raise ValueError(
+                "The model was fitted on flat rows. Pass X.reshape(len(X), -1), and "
+                f"set image_shape={layout.shape}."
+            )
 
     def _rows_to_keep(self, X: Rows) -> Rows:
         return deepcopy(take(X, slice(1)))
@@ -340,8 +347,10 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     def _call_model(
         self, blends: Blends, targets: Array, form: Rows, *, alone: bool
     ) -> Array:
+        render = blends.renderer()
+
         def call(masks: Array) -> Array:
-            return self._outputs(self._layout.rows(blends.images(masks), form), targets)
+            return self._outputs(self._layout.rows(render(masks), form), targets)
 
         def call_on_all() -> Array:
             outputs = map_blocks(
@@ -360,9 +369,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
 
     def _weigh(self, blends: Blends, unit: UnitScale) -> Array:
         if callable(self.weighting):
-            weighting = self.weighting
+            weighting, render = self.weighting, blends.renderer()
             found = map_blocks(
-                lambda masks: weighting(blends.image.copy(), blends.images(masks)),
+                lambda masks: weighting(blends.image.copy(), render(masks)),
                 blends.masks,
                 size=self._samples_per_batch(blends.image[None]),
             )

@@ -27,7 +27,8 @@ class Paths:
         is_step: Array,
         weights: Array | None = None,
     ) -> None:
-        self.neighbours, self.weights, self.n_paths = neighbours, weights, len(orders)
+        self.neighbours, self.n_paths = neighbours, len(orders)
+        self.weights = np.ones(neighbours.shape[1]) if weights is None else weights
         self._orders = orders
         cells = orders * self.n_paths + np.arange(self.n_paths)[:, None]
         taken = is_step.take(cells)
@@ -48,6 +49,12 @@ class Paths:
         steps = rows[: self.n_paths].repeat(self._lengths, axis=0)
         steps += (turns < self._turns[:, None].astype(np.int16)) * (own - steps)
         return np.vstack([steps, rows[self.n_paths :], np.full_like(rows[0], own)])
+
+    def sample_weights(self) -> Array:
+        """Return a weight for each of the `samples`. The query was not drawn."""
+        return np.concatenate(
+            [np.ones(len(self._cells)), self.weights[self.n_paths :], [0]]
+        )
 
     def effects(self, outputs: Array) -> Array:
         """Return how much each column of each path's start adds to the query's output.

@@ -21,7 +21,12 @@ from .columns import Cells, Columns
 from .density import Neighbourhoods, as_drawn
 from .paths import Paths
 
-_REFERENCE_ROWS, _MAX_COLUMNS = 2048, 2000
+_MAX_COLUMNS = 2000
+_NO_TEXT = (
+    "LimeTabularExplainer needs a table of columns, not raw text or records. For "
+    "text, KSDExplainer and InfluenceExplainer find the training examples behind a "
+    "prediction."
+)
 
 
 class _Block(NamedTuple):
@@ -89,7 +94,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         The rows given to `fit`.
     n_features_in_ : int
         The number of columns.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if `X` was a frame with string names.
 
     Examples
@@ -140,11 +145,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
     def _check_rows(self, X: Rows) -> None:
         shape = getattr(X, "shape", None)
         if isinstance(X, list) or (shape and len(shape) == 1 and _is_text(X)):
-            raise ValueError(
-                "LimeTabularExplainer needs a table of columns, not raw text or "
-                "records. For text, KSDExplainer and InfluenceExplainer find the "
-                "training examples behind a prediction."
-            )
+            raise ValueError(_NO_TEXT)
         if shape is None or len(shape) != 2:
             raise ValueError(
                 f"X must be a table with two axes, but has shape {shape}. Reshape "
@@ -168,10 +169,10 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
                 f"n_samples={self.n_samples} is too few for {n_columns} columns. Use "
                 f'more than {2 * n_columns}, or "auto".'
             )
-        # The same rows for every seed, and not at even steps, as data may be periodic.
-        rows = np.random.default_rng(0).permutation(n_rows(X))[:_REFERENCE_ROWS]
-        self._reference = take(X, rows)
-        self._columns = Columns(X, self._is_category(X), rows)
+        self._columns = Columns(X, self._is_category(X))
+        if self._columns.is_category.all() and not len(self._columns.common):
+            raise ValueError(_NO_TEXT)
+        self._reference = take(X, self._columns.rows)
         self._neighbourhoods = Neighbourhoods(
             self._columns,
             self._n_samples,

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import joblib
 from sklearn.utils.validation import check_memory
 
+from .version import __version__
+
 T = TypeVar("T")
 
 
@@ -20,7 +22,7 @@ def cached(memory: Any, function: Callable[[], T], *key: Any) -> T:
     if memory is None:
         return function()
     memory = check_memory(str(memory) if isinstance(memory, Path) else memory)
-    return memory.cache(_call, ignore=["function"])(function, key_of(*key))
+    return memory.cache(_call, ignore=["function"])(function, key_of(__version__, *key))
 
 
 def _call(function: Callable[[], T], key: str) -> T:

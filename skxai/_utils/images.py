@@ -41,7 +41,8 @@ class ImageLayout:
     ) -> Self:
         """Find the layout of a batch of images or of flat rows."""
         row = np.shape(X)[1:]
-        if image_shape is None and len(row) not in {2, 3}:
+        is_one_image = len(row) == 2 and row[1] in {3, 4} and row[0] > 4
+        if image_shape is None and (len(row) not in {2, 3} or is_one_image):
             raise ValueError(
                 f"X must be a batch of images, but has shape {np.shape(X)}. Pass one "
                 "image as X[None]. For images held as flat rows, set image_shape."

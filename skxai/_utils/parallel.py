@@ -1,8 +1,9 @@
 """Running blocks of rows on joblib's workers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from joblib import effective_n_jobs
@@ -20,12 +21,25 @@ from .typing import Rows
 
 T = TypeVar("T")
 
+# Enough tasks to even out the load, and few enough that sending them costs little.
+_TASKS_PER_WORKER, _TASK_BYTES = 6, 2**23
+
 
 @dataclass
-class _Block:
+class _Task:
     """A task's own rows. Dask would put bare arrays on one worker, which may die."""
 
-    parts: list[Rows]
+    parts: Sequence[Rows]
+    size: int
+
+    def split(self, size: int) -> Iterator["_Task"]:
+        for rows in runs(n_rows(self.parts[0]), size):
+            yield _Task(
+                [X if X is None else take(X, rows) for X in self.parts], self.size
+            )
+
+    def run(self, function: Callable[..., T]) -> Iterator[T]:
+        return (function(*block.parts) for block in self.split(self.size))
 
 
 def map_blocks(
@@ -43,19 +57,15 @@ def map_blocks(
     `progress` is the title of a progress bar, or None for no bar.
     """
     n, workers = n_rows(parts[0]), _count_workers(n_jobs, prefer)
-    blocks = runs(n, min(size, -(-n // workers)))
-    tasks = (
-        _Block([None if X is None else take(X, rows) for X in parts]) for rows in blocks
-    )
+    job = _Task(parts, min(size, -(-n // workers)))
+    n_blocks = -(-n // job.size)
     if workers == 1:
-        results = (function(*task.parts) for task in tasks)
+        results = job.run(function)
     else:
-        run, shared = _dispatch(function, min(workers, len(blocks)), prefer)
-        parallel = Parallel(workers, prefer=prefer, return_as="generator", batch_size=1)
-        results = parallel(delayed(run)(shared, task) for task in tasks)
+        results = _on_workers(function, job, n_blocks, workers, prefer)
     if progress is None:
         return results
-    return iter(tqdm(results, desc=progress, total=len(blocks), unit="block"))
+    return iter(tqdm(results, desc=progress, total=n_blocks, unit="block"))
 
 
 def _count_workers(n_jobs: int | None, prefer: str | None) -> int:
@@ -75,25 +85,37 @@ def _is_dask(backend: Any) -> bool:
     return is_instance(backend, "joblib._dask.DaskDistributedBackend")
 
 
-def _dispatch(
-    function: Callable[..., T], workers: int, prefer: str | None
-) -> tuple[Callable[[Any, _Block], T], Any]:
-    """Return what workers should call, and the first argument that all tasks share."""
+def _on_workers(
+    function: Callable[..., T],
+    job: _Task,
+    n_blocks: int,
+    workers: int,
+    prefer: str | None,
+) -> Iterator[T]:
     backend = get_active_backend(prefer=prefer)[0]
+    parallel = Parallel(workers, prefer=prefer, return_as="generator", batch_size=1)
     if getattr(backend, "supports_sharedmem", False):
-        return partial(_run_on_thread, workers), function
+        run = delayed(partial(_run_on_thread, function, min(workers, n_blocks)))
+        return parallel(map(run, job.split(job.size)))
+
     parcel = Parcel(function)
     if _is_dask(backend):
         # One copy for each worker, so that any of them can take over from another.
         (parcel,) = backend.client.scatter([parcel], broadcast=True, hash=False)
-    return _run_in_process, parcel
+    n_tasks = max(
+        _TASKS_PER_WORKER * workers, getattr(job.parts[0], "nbytes", 0) // _TASK_BYTES
+    )
+    tasks = job.split(job.size * -(-n_blocks // n_tasks))
+    return chain.from_iterable(
+        parallel(delayed(_run_in_process)(parcel, task) for task in tasks)
+    )
 
 
-def _run_on_thread(workers: int, function: Callable[..., T], block: _Block) -> T:
+def _run_on_thread(function: Callable[..., T], workers: int, block: _Task) -> T:
     with share_of_cores(workers):
         return function(*block.parts)
 
 
-def _run_in_process(parcel: Parcel, block: _Block) -> Any:
+def _run_in_process(parcel: Parcel, task: _Task) -> list[Any]:
     reuse_freed_memory_in_worker()
-    return parcel.open()(*block.parts)
+    return list(task.run(parcel.open()))

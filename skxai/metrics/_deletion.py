@@ -65,13 +65,20 @@ def deletion_gap(
         targets = model.predict(model.prepare(X))
     else:
         targets = model.encode(y)
-    is_table = attribution.ndim == 2 and image_shape is None
+    if (
+        image_shape is None
+        and attribution[0].size == X.shape[1]
+        and attribution.ndim == 3
+    ):
+        image_shape = attribution.shape[1:]  # flat rows, which must be grey
+    is_table = len(X.shape) == 2 and image_shape is None
     layout = None if is_table else ImageLayout.of(X, image_shape, channel_axis)
     expected = X.shape if layout is None else (n_rows(X), *layout.size)
-    if attribution.shape != expected:
+    if attribution.shape not in {expected, (n_rows(X), np.prod(expected[1:]))}:
         raise ValueError(
             f"The attributions have shape {attribution.shape}, but X needs {expected}."
         )
+    attribution = attribution.reshape(expected)
     if layout is not None:
         gaps = image_gaps(model, X, attribution, targets, layout, background)
     elif background is None:
