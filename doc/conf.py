@@ -1,5 +1,7 @@
 """Sphinx settings. Build with ``sphinx-build -W doc doc/_build``."""
 
+from sphinx_gallery.sorting import ExplicitOrder
+
 import skxai
 
 project = "skxai"
@@ -25,7 +27,7 @@ numpydoc_show_class_members = False
 sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "auto_examples",
-    "within_subsection_order": "FileNameSortKey",
+    "within_subsection_order": ExplicitOrder(["plot_quickstart.py", "*"]),
     "capture_repr": (),
     "download_all_examples": False,
     "write_computation_times": False,

@@ -458,7 +458,8 @@ def test_score_retrains_without_touching_files_or_global_state(tmp_path):
         explainer.fit(X[:120].astype(float), y[:120]).score(X[120:]) for _ in range(2)
     ]
     assert scores[0] == scores[1] > 0.3
-    assert len(list(tmp_path.rglob("output.pkl"))) == 1
+    # One entry for the retrained nets, and one for the check against chance.
+    assert len(list(tmp_path.rglob("output.pkl"))) == 2
     assert (tmp_path / "saved/params.pt").read_bytes() == saved
     assert torch.get_rng_state().equal(rng)
 

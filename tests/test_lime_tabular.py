@@ -256,7 +256,7 @@ def test_intercept_and_attributions_are_the_surrogates_own():
     why, outputs = explainer.explain(X[:3]), explainer.surrogate_outputs(X[:3], X)
     assert_allclose(why.prediction, outputs.diagonal())
     assert_allclose(why.intercept, outputs.mean(axis=1))
-    samples = explainer.sample(X[:1])
+    samples = explainer.sample(X[:1])[:-1]
     error = explainer.surrogate_outputs(X[:1], samples) - curved(samples)
     assert why.r2[0] == pytest.approx(1 - error.var() / curved(samples).var())
 

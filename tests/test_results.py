@@ -91,6 +91,6 @@ def test_image_grids():
 def test_missing_extra_gives_the_command(monkeypatch):
     why = text_explainer(*texts()).explain(["win cash"])
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r'pip install ".\[plot\]"'):
+    with pytest.raises(ImportError, match=r'pip install "skxai\[plot\]"'):
         why.plot()
     monkeypatch.undo()

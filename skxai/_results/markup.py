@@ -14,8 +14,10 @@ def text_table(rows: Sequence[Cells], indent: str = "  ") -> list[str]:
 
 def html_text(text: str, tag: str) -> str:
     """Wrap text in a tag so that neither a browser nor MathJax interprets it."""
+    style = "text-align: left; padding-right: 1em"
+    style += "; white-space: nowrap" * (len(text) < 30)
     return (
-        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align: left">'
+        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="{style}">'
         f"{escape(text)}</{tag}>"
     )
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from joblib import effective_n_jobs
 from joblib.parallel import get_active_backend
 from sklearn.utils.parallel import Parallel, delayed
+from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from .allocator import reuse_freed_memory_in_worker
@@ -95,7 +96,8 @@ def _on_workers(
     backend = get_active_backend(prefer=prefer)[0]
     parallel = Parallel(workers, prefer=prefer, return_as="generator", batch_size=1)
     if getattr(backend, "supports_sharedmem", False):
-        run = delayed(partial(_run_on_thread, function, min(workers, n_blocks)))
+        limit = partial(share_of_cores, ThreadpoolController(), min(workers, n_blocks))
+        run = delayed(partial(_run_on_thread, function, limit))
         return parallel(map(run, job.split(job.size)))
 
     parcel = Parcel(function)
@@ -111,8 +113,10 @@ def _on_workers(
     )
 
 
-def _run_on_thread(function: Callable[..., T], workers: int, block: _Task) -> T:
-    with share_of_cores(workers):
+def _run_on_thread(
+    function: Callable[..., T], limit: Callable[[], Any], block: _Task
+) -> T:
+    with limit():
         return function(*block.parts)
 
 

@@ -13,7 +13,6 @@ from sklearn.utils._param_validation import (
     StrOptions,
     validate_params,
 )
-from sklearn.utils.parallel import _get_threadpool_controller as threadpool_controller
 from sklearn.utils.validation import _check_sample_weight as check_sample_weight
 from sklearn.utils.validation import _num_samples as num_samples
 
@@ -31,6 +30,5 @@ __all__ = [
     "num_samples",
     "openmp_threads",
     "safe_indexing",
-    "threadpool_controller",
     "validate_params",
 ]
