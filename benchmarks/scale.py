@@ -268,7 +268,7 @@ def tenfold(data):
             X = ndimage.zoom(
                 np.random.default_rng(0).random((9, 9, 3)), (side / 9, side / 9, 1)
             )
-            X, y, model = X["final"], None, lambda batch: batch[:, 50, 50]
+            X, y, model = X[None], None, lambda batch: batch[:, 50, 50]
         else:
             X, y, model = dense_case(
                 4000 * growth if name == "Graph" else 20_000 * growth, 30
@@ -349,8 +349,7 @@ def cached_search(data):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter(
-        "ignore"
-    )  # a search's folds are not the models' training sets
+    # A search's folds are not the models' training sets.
+    warnings.simplefilter("ignore")
     os.environ["PYTHONWARNINGS"] = "ignore"
     main(interfaces, million, tenfold, workers, cached_search)

@@ -19,6 +19,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import NearestNeighbors
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import SVC
 
 import skxai
 from skxai import LimeTabularExplainer
@@ -285,6 +286,7 @@ def test_probabilities_log_odds_and_other_scores():
     assert by_class[0].units == "probability"
     why = explain(net, X, X[:2])
     assert (why.units, why.labels.tolist()) == ("log-odds", labels.tolist())
+    assert explain(SVC().fit(X, y), X, X[:1]).units == "softmax log-odds"
     why = explain(lambda rows: rows[:, :2], X, X[:2], [1, 1])
     assert why.units == "the output"
     assert_allclose(why.coef[:, 1], 1)

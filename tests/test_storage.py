@@ -97,6 +97,23 @@ def test_format_1(name):
         explainer.__setstate__(state | {"format_version": 2})
 
 
+SURROGATES = "attribution std_error intercept r2 effective_sample_size"
+RESULTS_1 = {
+    "KSDExplainer": "indices scores opposing_indices opposing_scores _positions "
+    "_rows _row_labels",
+    "LimeImageExplainer": f"{SURROGATES} segments _images _n_regions _neighbours "
+    "_neighbour_weights",
+    "LimeTabularExplainer": f"{SURROGATES} coef feature_names _rows",
+}
+
+
+@pytest.mark.parametrize("name", RESULTS_1)
+def test_format_1_of_results(name):
+    state = MAKERS[name](logistic()).fit(X, y).explain(X[:1]).__getstate__()
+    assert state.pop("format_version") == 1
+    assert state.keys() == {"labels", "units", "queries", *RESULTS_1[name].split()}
+
+
 def test_later_changes_do_not_reach_a_saved_explainer(tmp_path):
     model, copy, file = net(), net(), tmp_path / "weights.pt"
     torch.save(mlp(6, 5, 3, seed=1).state_dict(), file)

@@ -7,11 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from sklearn.base import (
-    BaseEstimator,
-    TransformerMixin,
-    clone,
-)
+from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -32,10 +28,7 @@ from .._utils.cache import cached, key_of
 from .._utils.parallel import map_blocks
 from .._utils.pickling import Storable, with_attributes
 from .._utils.rows import as_rows, glimpse, is_dataset, n_rows, not_empty, take
-from .._utils.sklearn_private import (
-    HasMethods,
-    Interval,
-)
+from .._utils.sklearn_private import HasMethods, Interval
 from .._utils.typing import Estimator, Rows
 
 T = TypeVar("T")
@@ -185,7 +178,7 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
             self.estimator_ = clone(thaw(self.estimator)).fit(X, y, **fit_params)
 
     def _keep_rows(self, X: Rows) -> None:
-        """Set `X_train_` without copying the data, but apart from a frame's changes."""
+        """Set `X_train_` without copying data. A frame's later columns stay out."""
         self.X_train_ = X.copy(deep=False) if hasattr(X, "iloc") else X
         self._glimpse = glimpse(X)
 
@@ -200,10 +193,8 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         """Hash what every cached result depends on."""
         self._model_key = None
         if self.memory is not None and self.estimator_ is not None:
-            model, layer = (
-                self._model.identity(self._probe),
-                self._fitted_params.get("layer"),
-            )
+            model = self._model.identity(self._probe)
+            layer = self._fitted_params.get("layer")
             self._model_key = key_of(model, self.X_train_, layer, self._seed)
 
     def _check_columns(self, X: Rows, *, reset: bool) -> None:

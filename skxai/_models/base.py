@@ -53,6 +53,12 @@ class Model:
         """A classifier's labels, in the order of its output columns."""
         return self.estimator.classes_
 
+    @property
+    def has_only_decisions(self) -> bool:
+        """Whether `proba` is a softmax that the model itself does not vouch for."""
+        has_decisions = hasattr(self.estimator, "decision_function")
+        return has_decisions and not hasattr(self.estimator, "predict_proba")
+
     def prepare(self, X: Rows, *, reset: bool = False) -> Rows:
         """Run the preprocessing. `reset` says that `X` is the training data."""
         for step in self.steps:
@@ -143,7 +149,7 @@ class Model:
             decision = self.estimator.decision_function(inputs)
             if decision.ndim == 1:
                 return decision * (2 * targets - 1)
-            if not hasattr(self.estimator, "predict_proba"):
+            if self.has_only_decisions:
                 return decision[rows, targets]
         return log_odds(np.log(self.proba(inputs).astype(float) + 1e-30), targets)
 

@@ -42,7 +42,7 @@ def _faded(picture: Array) -> Array:
     return (0.45 + 0.55 * picture.mean(axis=-1, keepdims=True)).repeat(3, axis=-1)
 
 
-def signed_colours() -> Any:
+def _signed_colours() -> Any:
     """Return the colour map from opposition through white to support."""
     colors = require("matplotlib.colors", extra="plot")
     return colors.LinearSegmentedColormap.from_list(
@@ -59,7 +59,9 @@ def overlay(
 ) -> Any:
     """Tint grey pictures by their attributions, on one scale centred on zero."""
     limit = np.abs(values).max() or 1
-    scale = require("matplotlib.cm", extra="plot").ScalarMappable(cmap=signed_colours())
+    scale = require("matplotlib.cm", extra="plot").ScalarMappable(
+        cmap=_signed_colours()
+    )
     scale.set_clim(-limit, limit)
     tinted = [
         _faded(picture) * scale.to_rgba(value)[..., :3]

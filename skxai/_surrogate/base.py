@@ -87,7 +87,7 @@ class SurrogateExplainer(BaseExplainer):
         """Return what to explain for each query, with the shape of `y`."""
         model = self._model
         if y is None or not model.is_classifier:
-            blocks = runs(n_rows(X), self.batch_size or size)
+            blocks = runs(n_rows(X), size)
             return np.concatenate(
                 [model.predict(model.prepare(_copied(X, rows))) for rows in blocks]
             )
@@ -96,7 +96,8 @@ class SurrogateExplainer(BaseExplainer):
     def _outputs(self, rows: Rows, targets: Array) -> Array:
         """Call the model. `targets` has shape (rows, k) or (1, k)."""
         inputs = self._model.prepare(rows)
-        return self._model.outputs(inputs, targets, self._units == "log-odds")
+        as_log_odds = self.output == "log_odds" and self._model.gives_probabilities
+        return self._model.outputs(inputs, targets, as_log_odds)
 
     @property
     def _units(self) -> str:
@@ -104,7 +105,8 @@ class SurrogateExplainer(BaseExplainer):
             return "the prediction"
         if not self._model.gives_probabilities:
             return "the output"
-        return self.output.replace("_", "-")
+        name = self.output.replace("_", "-")
+        return f"softmax {name}" if self._model.has_only_decisions else name
 
 
 def _copied(X: Rows, rows: slice) -> Rows:

@@ -207,11 +207,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
                 images,
                 columns,
                 size=1,
-                n_jobs=1 if alone else self.n_jobs,
-                prefer=self._preferred_workers(
-                    self._n_features_out >= _PIXELS_WORTH_THREADS
-                ),
-                progress="explain" if self.verbose and not alone else None,
+                **({} if alone else self._spread("images")),
             )
         )
         fields = {name: np.stack([one[name] for one in found]) for name in found[0]}
@@ -263,6 +259,15 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         )
         return float(gaps.mean())
 
+    def _spread(self, title: str) -> dict[str, Any]:
+        """Return the options of `map_blocks` for the one loop that has the workers."""
+        is_large = self._n_features_out >= _PIXELS_WORTH_THREADS
+        return {
+            "n_jobs": self.n_jobs,
+            "prefer": self._preferred_workers(is_large),
+            "progress": title if self.verbose else None,
+        }
+
     def _samples_per_batch(self, images: Array) -> int:
         return self.batch_size or self._model.rows_per_call(images[0].nbytes)
 
@@ -285,7 +290,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         fits = []
         attribution, variance = np.zeros((2, targets.size, *self._layout.size))
         for blends, output, weight in zip(all_blends, outputs, weights, strict=True):
-            fit = fit_linear(blends.masks - 1.0, output, weight)
+            fit = fit_linear(blends.masks.astype(float), output, weight)
             is_exact = are_exhaustive(blends.masks)
             errors = np.zeros_like(fit.coef) if is_exact else fit.std_error
             attribution += fit.coef.T[:, blends.regions]
@@ -301,7 +306,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             "segments": label_maps[0]
             if len(fits) == 1
             else overlay([blends.regions for blends in all_blends]),
-            "intercept": np.mean([f.intercept - f.coef.sum(axis=0) for f in fits], 0),
+            "intercept": np.mean([fit.intercept for fit in fits], axis=0),
             "r2": np.mean([fit.r2 for fit in fits], axis=0),
             "effective_sample_size": np.sum([effective_size(w) for w in weights]),
             "_n_regions": np.mean([len(fit.coef) for fit in fits]),
@@ -357,11 +362,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
                 call,
                 blends.masks,
                 size=self._samples_per_batch(blends.image[None]),
-                n_jobs=self.n_jobs if alone else 1,
-                prefer=self._preferred_workers(
-                    self._n_features_out >= _PIXELS_WORTH_THREADS
-                ),
-                progress="samples" if self.verbose and alone else None,
+                **(self._spread("samples") if alone else {}),
             )
             return finite_log_odds(np.concatenate(list(outputs)))
 

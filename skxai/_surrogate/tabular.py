@@ -197,8 +197,8 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             return self._outputs(gather(table, sources.T), targets[:, None])[:, 0]
 
         def call_on_all() -> Array:
-            size = self.batch_size or self._rows_per_call
-            return np.concatenate(list(map_blocks(call, sources, targets, size=size)))
+            blocks = map_blocks(call, sources, targets, size=self._rows_per_call)
+            return np.concatenate(list(blocks))
 
         return self._cached(call_on_all, table, sources, targets, self.output)
 
@@ -210,13 +210,11 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         columns, n, parts = self._columns, n_rows(self._reference), [queries]
         if callable(self.sampler):
             for i in range(n_rows(queries)):
-                query, rng = (
-                    take(queries, slice(i, i + 1)),
-                    np.random.default_rng(self._seed),
+                rng = np.random.default_rng(self._seed)
+                rows = self.sampler(
+                    take(queries, slice(i, i + 1)), self._n_samples, rng
                 )
-                parts.append(
-                    self._check_queries(self.sampler(query, self._n_samples, rng))
-                )
+                parts.append(self._check_queries(rows))
         table = concatenate([self._reference, *parts])
         new = columns.encode(take(table, slice(n, None)))
         cells = Cells(*map(np.hstack, zip(columns.reference, new, strict=True)))
@@ -244,10 +242,8 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             block.paths.items(), np.split(outputs, sizes.cumsum()[:-1]), strict=True
         ):
             surrogate = AdditiveSurrogate(self._columns, block.cells.take([own]))
-            neighbours, output = (
-                block.cells.gather(paths.neighbours),
-                finite_log_odds(output),
-            )
+            neighbours = block.cells.gather(paths.neighbours)
+            output = finite_log_odds(output)
             found.append(surrogate.fit(paths, neighbours, output, self.max_features))
             if at is not None:
                 found[-1]["outputs"] = surrogate.predict(at)

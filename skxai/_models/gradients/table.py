@@ -8,6 +8,7 @@ from scipy import sparse
 from sklearn.utils import check_array
 
 from ..._utils.rows import dense, is_frame, stack
+from ..._utils.tables import is_missing
 from ..._utils.typing import Array, Matrix, Rows
 
 
@@ -144,12 +145,8 @@ class TableEmbedding:
 
 def _keys(column: Any) -> list[Any]:
     """List a column's values, with None for each kind of missing value."""
-    if isinstance(column, nw.Series):
-        pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
-        values = [None if is_null else value for value, is_null in pairs]
-    else:
-        values = column.tolist()
-    return [value if value == value else None for value in values]
+    values = column.to_list() if isinstance(column, nw.Series) else column.tolist()
+    return [None if is_missing(value) else value for value in values]
 
 
 def _levels(column: Any) -> dict[Any, tuple[int, int]]:
