@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import pytorch_msssim
 import torch
-from helpers import blobs, people, texts
+from helpers import blobs, mlp, people, texts, train
 from scipy.stats import spearmanr
 from skimage import data
 from skimage.metrics import structural_similarity
@@ -73,6 +73,16 @@ def test_datamodeling_score_is_one_for_an_additive_model_and_zero_for_noise():
     assert linear_datamodeling_score(explainer, rows[:2]) == pytest.approx(1)
     explainer.y_train_ = labels[::-1]
     assert abs(linear_datamodeling_score(explainer, rows[:2], n_subsets=200)) < 0.3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_only_a_net_can_be_retrained_without_one_of_its_classes():
+    rows, labels = X[y < 2].astype(np.float32), y[y < 2]
+    net = train(mlp(6, 3), rows, labels, optimizer__weight_decay=0.05, max_epochs=40)
+    assert InfluenceExplainer(net, n_subsets=12).fit(rows, labels).score(rows) > 0.3
+    explainer = InfluenceExplainer(LogisticRegression().fit(X, y)).fit(rows, labels)
+    with pytest.raises(ValueError, match="lack one of the model's classes"):
+        explainer.score(rows)
 
 
 def test_mean_spearman_matches_scipy():

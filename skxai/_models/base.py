@@ -206,6 +206,11 @@ class Model:
 
     def retrained(self, inputs: Rows, targets: Array, seed: int, **params: Any) -> Self:
         """Return the model with its final estimator trained afresh."""
+        if self.is_classifier and len(np.unique(targets)) < len(self.classes):
+            raise ValueError(
+                "The rows given to fit lack one of the model's classes, so it cannot "
+                "be retrained on them. In a search, use StratifiedKFold."
+            )
         twin = self._with(clone(self.estimator))
         if twin.estimator.get_params().get("random_state", 0) is None:
             twin.estimator.set_params(random_state=seed)

@@ -30,9 +30,8 @@ def neighbor_graph(X: Matrix, n_neighbors: int, seed: int) -> Matrix:
     from pynndescent import NNDescent
 
     X = sparse.csr_matrix(X) if sparse.issparse(X) else X
-    found = NNDescent(X, n_neighbors=max(k + 1, 20), random_state=seed).neighbor_graph[
-        0
-    ]
+    index = NNDescent(X, n_neighbors=max(k + 1, 20), random_state=seed)
+    found, _ = index.neighbor_graph
     usable = (found >= 0) & (found != np.arange(n)[:, None])
     rows, columns = np.nonzero(usable & (usable.cumsum(axis=1) <= k))
     return sparse.csr_array((np.ones(len(rows)), (rows, found[rows, columns])), (n, n))

@@ -87,11 +87,6 @@ def linear_datamodeling_score(
     rng = check_random_state(random_state)
     targets = model.encode(explainer.y_train_)
     groups = targets if model.is_classifier else np.zeros(len(targets), dtype=np.intp)
-    if model.is_classifier and len(np.unique(targets)) < len(model.classes):
-        raise ValueError(
-            "The rows given to fit lack one of the model's classes, so it cannot be "
-            "retrained on them. In a search, use StratifiedKFold."
-        )
     subsets = np.array([_subset(groups, fraction, rng) for _ in range(n_subsets)])
     inputs, weights = model.prepare(explainer.X_train_), explainer._sample_weight
     seeds, explained = rng.randint(2**31 - 1, size=n_subsets), model.predict(queries)
