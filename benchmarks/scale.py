@@ -313,13 +313,13 @@ def workers(data):
             threads = torch.get_num_threads()
             torch.set_num_threads(1)
             with threadpool_limits(1):
-                alone, expected = timed(lambda: run(1), 1)
+                alone, expected = timed(lambda: run(1), 2)
             torch.set_num_threads(threads)
             row = {"estimator": name, "one worker, s": alone}
             for backend in "loky", "dask":
                 with joblib.parallel_config(backend):
-                    run(2, queries[:4])  # so that the workers have made their imports
-                    seconds, found = timed(lambda: run(2), 1)
+                    # The first run includes the workers' start and imports.
+                    seconds, found = timed(lambda: run(2), 2)
                 np.testing.assert_allclose(
                     found, expected, atol=1e-4 * abs(expected).max()
                 )

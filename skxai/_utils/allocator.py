@@ -8,9 +8,9 @@ import ctypes
 import platform
 from functools import cache
 
-# The largest block that glibc learns to keep, and its names for two settings.
+# The largest block that glibc learns to keep, and its names for three settings.
 _KEPT_BYTES = 31 * 2**20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 @cache
@@ -23,5 +23,8 @@ def reuse_freed_memory() -> None:
 def reuse_freed_memory_in_worker() -> None:
     """Set what glibc would learn, since Dask starts workers with the learning off."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
+        # A thread's last heap is unmapped whenever it empties, unless there is a pad.
+        mallopt(_M_TOP_PAD, _KEPT_BYTES)

@@ -108,9 +108,8 @@ def _on_workers(
         _TASKS_PER_WORKER * workers, getattr(job.parts[0], "nbytes", 0) // _TASK_BYTES
     )
     tasks = job.split(job.size * -(-n_blocks // n_tasks))
-    return chain.from_iterable(
-        parallel(delayed(_run_in_process)(parcel, task) for task in tasks)
-    )
+    results = parallel(delayed(_run_in_process)(parcel, task) for task in tasks)
+    return chain.from_iterable(map(Parcel.open, results))
 
 
 def _run_on_thread(
@@ -120,6 +119,7 @@ def _run_on_thread(
         return function(*block.parts)
 
 
-def _run_in_process(parcel: Parcel, task: _Task) -> list[Any]:
+def _run_in_process(parcel: Parcel, task: _Task) -> Parcel:
     reuse_freed_memory_in_worker()
-    return list(task.run(parcel.open()))
+    # Dask would send each small array of a bare list as a frame of its own.
+    return Parcel(list(task.run(parcel.open())))
