@@ -188,7 +188,8 @@ def paper(data):
     """Eight photographs, each with 3 distortions at 4 levels"""
     jobs = product(photographs(data, 8), ["mean", "blur", "noise", "contrast"])
     rows = pd.DataFrame([row for job in jobs for row in one_photograph(*job)])
-    return rows.groupby(["sampler", "weighting"], sort=False).mean().reset_index()
+    means = rows.groupby(["sampler", "weighting"], sort=False).mean()
+    return means.reset_index().to_dict("records")
 
 
 if __name__ == "__main__":
