@@ -58,13 +58,13 @@ print(columns)
 # %%
 # Every result can draw itself. Blue supports the prediction, and orange opposes it.
 
-panels = "AAAAABBBBBBBBB;CCCCDDDDDDDDDD"
-_, axes = plt.subplot_mosaic(
-    panels, figsize=(14, 5.6), height_ratios=[5, 3], layout="constrained"
-)
-similar.plot(image_shape=(8, 8), ax=axes["A"]).set_title("Similar training rows")
-causes.plot(image_shape=(8, 8), ax=axes["B"]).set_title("Rows for and against")
-regions.plot(ax=axes["C"]).set_title("Regions that mattered")
-summary.plot(image_shape=(8, 8), ax=axes["D"]).set_title("Rows that sum up the data")
+figure = plt.figure(figsize=(14, 5.6), layout="constrained")
+upper, lower = figure.subfigures(2, height_ratios=[5, 3])
+a, b = upper.subplots(1, 2, width_ratios=[4, 7])
+c, d = lower.subplots(1, 2, width_ratios=[2, 5])
+similar.plot(image_shape=(8, 8), ax=a).set_title("Similar training rows")
+causes.plot(image_shape=(8, 8), ax=b).set_title("Rows for and against")
+regions.plot(ax=c).set_title("Regions that mattered")
+summary.plot(image_shape=(8, 8), ax=d).set_title("Rows that sum up the data")
 plt.savefig("quickstart.png", dpi=100)
 print("Saved quickstart.png")
