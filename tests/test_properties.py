@@ -92,6 +92,19 @@ def test_units_do_not_change_a_selection(Selector, data, scale, offset):
     assert_close(found, expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "Selector", [skxai.PrototypeSelector, skxai.GraphInfluenceSelector]
+)
+def test_rounding_does_not_settle_a_selections_ties(Selector):
+    """The rows of an isolated pair are equally good, whatever their units."""
+    rng = np.random.default_rng(0)
+    X = 30 * rng.normal(size=(8, 4)).repeat(2, axis=0) + rng.normal(size=(16, 4))
+    selector = Selector(8, n_neighbors=1)
+    expected = selector.fit(X).explain(X).indices
+    for scale in 0.1, 3, 1e5:
+        assert (selector.fit(X * scale).explain(X * scale).indices == expected).all()
+
+
 @pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
 @quick
 @given(data_sets, scales, offsets)

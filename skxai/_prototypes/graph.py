@@ -113,11 +113,16 @@ def reach(graph: Matrix) -> Array:
     return 1 / np.concatenate(spread)
 
 
+def highest_first(scores: Array) -> Array:
+    """Order nodes by score. Those with one neighbourhood tie, and go by position."""
+    return np.argsort(-np.round(scores / (scores.max() or 1), 9), kind="stable")
+
+
 def spread_out(scores: Array, graph: Matrix, eligible: Array, n: int) -> Array:
     """Pick high scores that are not neighbours, and neighbours only to make up `n`."""
     links = (graph + graph.T).tocsr()
     blocked, picks, passed = np.zeros(len(scores), dtype=bool), [], []
-    for node in eligible[np.argsort(-scores[eligible], kind="stable")]:
+    for node in eligible[highest_first(scores[eligible])]:
         if blocked[node]:
             passed.append(node)
             continue

@@ -13,6 +13,15 @@ from .._utils.typing import Array
 _SHARPNESS = 5
 
 
+def _first_best(gains: Array) -> int:
+    """Return the argmax, with ties settled by position and not by rounding error.
+
+    The two rows of a cluster, for one, are equally far from its centre.
+    """
+    best = gains.max()
+    return int(np.argmax(gains >= best - 1e-9 * abs(best)))
+
+
 def _seeds(cloud: Cloud, weights: Array, n: int, seed: int) -> list[int]:
     """Run greedy k-means++. scikit-learn's takes several times as long in float32."""
     rng, picks = np.random.default_rng(seed), []
@@ -21,7 +30,7 @@ def _seeds(cloud: Cloud, weights: Array, n: int, seed: int) -> list[int]:
         cumulative = np.cumsum(chances)
         trials = np.searchsorted(cumulative, rng.random(8) * cumulative[-1])
         offered = np.minimum(cloud.take(trials).distances(cloud), nearest)
-        best = int(np.einsum("ij,j->i", offered, weights).argmin())
+        best = _first_best(-np.einsum("ij,j->i", offered, weights))
         picks.append(trials[best])
         nearest, chances = offered[best], offered[best] * weights
     return picks
@@ -43,7 +52,7 @@ def cheapest(costs: Array) -> Array:
     """Give each row of `costs` its cheapest column that no earlier row has taken."""
     picks = np.empty(len(costs), dtype=np.intp)
     for i, row in enumerate(costs):
-        picks[i] = row.argmin()
+        picks[i] = _first_best(-row)
         costs[:, picks[i]] = np.inf
     return picks
 
@@ -195,7 +204,7 @@ def _swap(
         if has_classes:
             # A row that vouched for itself would favour the misclassified.
             offered[candidates[:, None] == near] = np.inf
-        best = candidates[np.argmax(worth.gains(slot, near, offered) @ weights[near])]
+        best = candidates[_first_best(worth.gains(slot, near, offered) @ weights[near])]
         if best != pick:
             if slot not in turns:
                 turns.append(slot)

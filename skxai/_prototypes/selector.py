@@ -21,7 +21,7 @@ from .critic import (
     greedy_prototypes,
     kernel_means,
 )
-from .graph import high_pass, leave_out_mmd, neighbor_graph
+from .graph import high_pass, highest_first, leave_out_mmd, neighbor_graph
 from .medoids import summarise
 
 #: The prototypes, their weights and the criticisms.
@@ -240,7 +240,7 @@ class PrototypeSelector(BaseSelector):
         influence = high_pass(
             graph, leave_out_mmd(self._kernel, cloud, graph, groups), 1
         )
-        order = np.argsort(-influence, kind="stable")
+        order = highest_first(influence)
         n_calm = np.clip(cloud.size // 2, self.n_prototypes, cloud.size - n_criticisms)
         calm = order[-n_calm:]
         means = kernel_means(self._kernel, cloud, weights, groups)[calm]
