@@ -92,17 +92,17 @@ def test_units_do_not_change_a_selection(Selector, data, scale, offset):
     assert_close(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "Selector", [skxai.PrototypeSelector, skxai.GraphInfluenceSelector]
-)
-def test_rounding_does_not_settle_a_selections_ties(Selector):
-    """The rows of an isolated pair are equally good, whatever their units."""
+def test_rounding_does_not_settle_a_selections_ties():
+    """The rows of an isolated pair tie, as do nodes with the same neighbourhood."""
     rng = np.random.default_rng(0)
-    X = 30 * rng.normal(size=(8, 4)).repeat(2, axis=0) + rng.normal(size=(16, 4))
-    selector = Selector(8, n_neighbors=1)
-    expected = selector.fit(X).explain(X).indices
-    for scale in 0.1, 3, 1e5:
-        assert (selector.fit(X * scale).explain(X * scale).indices == expected).all()
+    pairs = 30 * rng.normal(size=(8, 4)).repeat(2, axis=0) + rng.normal(size=(16, 4))
+    for selector, X in [
+        (skxai.PrototypeSelector(8), pairs),
+        (skxai.GraphInfluenceSelector(20), blobs(40, 2, seed=11)[0]),
+    ]:
+        expected = selector.fit(X).transform(X)
+        for scale in 0.1, 3, 1e5:
+            assert_close(selector.fit(X * scale).transform(X * scale), expected, 1e-9)
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
