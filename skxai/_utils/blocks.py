@@ -20,14 +20,15 @@ def rows_that_fit(row_bytes: float) -> int:
 
 
 def runs(n: int, size: int) -> list[slice]:
-    """Split `n` rows into runs of at most `size`."""
-    return [slice(start, min(start + size, n)) for start in range(0, n, max(size, 1))]
+    """Split `n` rows into runs of at most `size`, or of one row if none would fit."""
+    size = max(size, 1)
+    return [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
 
 def tiles(n_train: int, n_queries: int) -> list[slice]:
     """Split the training rows into runs to score against a block of queries."""
     cells = min(_TILE_CELLS, rows_that_fit(_TILE_BYTES_PER_CELL))
-    return runs(n_train, max(1, cells // n_queries))
+    return runs(n_train, cells // max(n_queries, 1))
 
 
 def check_fits(name: str, shape: tuple[int, ...], remedy: str) -> None:
