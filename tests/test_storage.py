@@ -70,48 +70,12 @@ def test_a_pickle_names_none_of_the_private_modules(cases):
     assert "skxai" not in modules
 
 
-# What format 1 holds beside the parameters. These lists may never change.
-COMMON = "estimator_ X_train_ n_features_in_ _fitted_params _is_fitted _row_shape _seed"
-EXAMPLES = "y_train_ units_ _sample_weight"
-SELECTORS = "y_train_ classes_ gamma_"
-FORMAT_1 = {
-    "KSDExplainer": f"{EXAMPLES} gamma_",
-    "InfluenceExplainer": f"{EXAMPLES} copies_",
-    "TracInExplainer": f"{EXAMPLES} checkpoints_ layers_",
-    "RepresenterExplainer": f"{EXAMPLES} layers_ coef_ intercept_ dual_coef_",
-    "PrototypeSelector": f"{SELECTORS} prototype_indices_ criticism_indices_ weights_",
-    "GraphInfluenceSelector": f"{SELECTORS} indices_ scores_ signal_ graph_",
-    "LimeImageExplainer": "",
-    "LimeTabularExplainer": "",
-}
-
-
-@pytest.mark.parametrize("name", MAKERS)
-def test_format_1(name):
-    explainer = MAKERS[name](logistic()).fit(X, y)
+def test_a_later_format_is_refused():
+    explainer = skxai.KSDExplainer(logistic())
     state = explainer.__getstate__()
-    assert state.pop("format_version") == 1
-    stored = state.keys() - explainer.get_params(deep=False).keys()
-    assert stored == set(f"{COMMON} {FORMAT_1[name]}".split())
+    state["format_version"] += 1
     with pytest.raises(ValueError, match="Upgrade skxai"):
-        explainer.__setstate__(state | {"format_version": 2})
-
-
-SURROGATES = "attribution std_error intercept r2 effective_sample_size"
-RESULTS_1 = {
-    "KSDExplainer": "indices scores opposing_indices opposing_scores _positions "
-    "_rows _row_labels",
-    "LimeImageExplainer": f"{SURROGATES} segments _images _n_regions _neighbours "
-    "_neighbour_weights",
-    "LimeTabularExplainer": f"{SURROGATES} coef feature_names _rows",
-}
-
-
-@pytest.mark.parametrize("name", RESULTS_1)
-def test_format_1_of_results(name):
-    state = MAKERS[name](logistic()).fit(X, y).explain(X[:1]).__getstate__()
-    assert state.pop("format_version") == 1
-    assert state.keys() == {"labels", "units", "queries", *RESULTS_1[name].split()}
+        explainer.__setstate__(state)
 
 
 def test_later_changes_do_not_reach_a_saved_explainer(tmp_path):

@@ -130,16 +130,24 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         models = state.keys() & {*_MODEL_PARAMETERS, "estimator_", "copies_"}
         return state | {name: portable(state[name]) for name in models}
 
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        new = super()._migrate(state, version)
+        if "_fitted_params" in state:
+            added = (new.keys() - state.keys()) & set(self._get_param_names())
+            new["_fitted_params"] |= {name: new[name] for name in added}
+        return new
+
     def _load(self, state: dict[str, Any]) -> None:
         reuse_freed_memory()
         with_attributes(self, state)
         if self.__sklearn_is_fitted__():
             # `set_params` may have followed `fit`, and the cache may be out of reach.
             quiet = {"memory": None, "n_jobs": 1, "verbose": 0}
+            params = self.get_params(deep=False)
             with_attributes(self, self._fitted_params | quiet)
             self._glimpse = glimpse(self.X_train_)
             self._rebuild()
-            with_attributes(self, state)
+            with_attributes(self, params)
             self._identify_model()
 
     @abstractmethod

@@ -156,6 +156,10 @@ class KSDExplainer(ExampleExplainer):
         self._proba = rows.proba
         self.units_ = "Stein kernel"
 
+    def _rebuild(self) -> None:
+        self.gamma = self.gamma_
+        super()._rebuild()
+
     def _gradients(self, inputs: Rows, targets: Array, title: str) -> Gradients:
         return Gradients.join(self._map_rows(self._source, inputs, targets, title))
 

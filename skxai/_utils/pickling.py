@@ -13,8 +13,8 @@ import numpy as np
 
 from .optional import is_instance
 
-#: Raise it when a saved state changes, and migrate the old one in `_load`.
-FORMAT_VERSION = 1
+#: Raise it when a released format changes. See "The saved format" in the manual.
+FORMAT_VERSION = 2
 # joblib maps larger arrays into its worker processes, once for all tasks.
 _SHARED_BYTES = 2**20
 
@@ -32,9 +32,19 @@ class _PublicClass:
 class Storable:
     """An object whose pickles later releases can open."""
 
+    #: For each format, the attributes that a class gained in it, with the values that
+    #: earlier files meant. Those of its base classes are added to them.
+    _added_in_format: dict[int, dict[str, Any]] = {}
+
     def _dump(self) -> dict[str, Any]:
         """Return a state that holds none of skxai's private classes."""
         return dict(vars(self))
+
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        """Turn a state of format `version` into one of the next format."""
+        for cls in type(self).__mro__:
+            state = vars(cls).get("_added_in_format", {}).get(version + 1, {}) | state
+        return state
 
     def _load(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -49,6 +59,8 @@ class Storable:
                 f"This {type(self).__name__} was saved in format {version}, but this "
                 f"skxai reads formats up to {FORMAT_VERSION}. Upgrade skxai."
             )
+        for older in range(version, FORMAT_VERSION):
+            state = self._migrate(state, older)
         self._load(state)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

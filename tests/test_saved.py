@@ -1,0 +1,99 @@
+"""Files that released versions saved, held to the outputs that those versions gave."""
+
+import pickle
+import warnings
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from explainers import assert_close
+from sklearn.base import clone
+from sklearn.utils.fixes import parse_version
+
+import skxai
+
+FOLDERS = sorted((Path(__file__).parent / "saved").glob("format_*"))
+FILES = [file for folder in FOLDERS for file in sorted(folder.glob("*.joblib"))]
+#: Methods that have been corrected since. The changelog names each.
+CORRECTED = set()
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::sklearn.exceptions.InconsistentVersionWarning"
+)
+
+
+def load(file):
+    if parse_version(sklearn.__version__) < parse_version(
+        file.with_name("scikit-learn.txt").read_text()
+    ):
+        pytest.skip("scikit-learn cannot read the models of its later releases")
+    return joblib.load(file)
+
+
+@pytest.fixture(params=FILES, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def case(request):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*cannot be replayed")
+        yield load(request.param) | {"name": request.param.stem}
+
+
+def test_every_estimator_and_result_has_a_file():
+    with warnings.catch_warnings(action="ignore"):
+        cases = [load(file) for file in FOLDERS[0].glob("*.joblib")]
+    saved = {type(case[key]) for case in cases for key in ("explainer", "result")}
+    assert len(saved) == 11
+    assert all(getattr(skxai, cls.__name__) is cls for cls in saved)
+
+
+def test_parameters_are_whole(case):
+    for explainer in case["explainer"], case["unfitted"]:
+        assert type(explainer).__name__ in repr(explainer)
+        params = clone(explainer).get_params(deep=False)
+        for name in case["params"].keys() - {"estimator"}:
+            assert params[name] == case["params"][name]
+
+
+def test_fitted_values_and_scores_are_kept(case):
+    old = case["explainer"]
+    for explainer in old, pickle.loads(pickle.dumps(old)):
+        scores = explainer.transform(case["queries"])
+        if case["name"] in CORRECTED:
+            assert scores.shape == case["transform"].shape
+            assert not np.allclose(scores, case["transform"])
+            continue
+        assert_close(scores, case["transform"], 1e-4)
+        for name, value in case["fitted"].items():
+            if np.asarray(value).dtype.kind == "f":
+                np.testing.assert_allclose(getattr(explainer, name), value, atol=1e-6)
+            else:
+                np.testing.assert_array_equal(getattr(explainer, name), value)
+
+
+def test_results_are_whole(case):
+    why = case["result"]
+    for name, value in case["fields"].items():
+        np.testing.assert_equal(np.asarray(getattr(why, name)), np.asarray(value))
+    expected = pd.DataFrame(case["table"])
+    found = pd.DataFrame(why.to_frame().to_dict("list"))
+    pd.testing.assert_frame_equal(found[expected.columns], expected)
+    assert type(why).__name__ in repr(why)
+    assert "<table" in why._repr_html_()
+
+
+@pytest.mark.parametrize("name", ["ksd_linear", "prototypes_mmd", "graph_selector"])
+def test_loading_uses_the_stored_bandwidth_and_not_the_rule(name):
+    case = load(FOLDERS[0] / f"{name}.joblib")
+    old = case["explainer"]
+    old.gamma_ *= 2  # as if another rule had chosen it
+    loaded = pickle.loads(pickle.dumps(old))
+    assert loaded.gamma == "auto"
+    assert loaded.gamma_ == old.gamma_
+    scores = loaded.transform(case["queries"])
+    if name == "ksd_linear":
+        twin = clone(old).set_params(gamma=old.gamma_).fit(old.X_train_, old.y_train_)
+        assert_close(scores, twin.transform(case["queries"]))
+    else:
+        assert_close(scores, case["transform"] ** 2)
