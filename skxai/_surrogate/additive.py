@@ -1,8 +1,10 @@
 """A table's surrogate: a sum of one simple function of each column.
 
-A straight line alone misjudges skewed columns and thresholds. So a number also has
-terms for its rank, for how far that is from the query's, and for differing from the
-query at all. A category has a term for each common level and one for the query's own.
+Each function starts from the column's profile through the query (see `profiles`), and
+the neighbours correct it for interactions. For that, a number has terms for its rank,
+for how far that is from the query's, and for differing from the query at all. A
+category has a term for each common level and one for the query's own. All of these are
+bounded, so no outlier can stretch them.
 """
 
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from .._utils.typing import Array
 from .columns import Cells, Columns
 from .least_squares import LeastSquares
 from .paths import Paths
+from .profiles import Curves, Lines, Profiles
 from .regression import effective_size, r_squared
 
 # In ranks: further than this from the query, all values are equally far.
@@ -22,13 +25,25 @@ _REACH = 0.6
 _COLUMNS_AT_ONCE = 24
 # A net in single precision may give one row slightly different outputs.
 _ROUNDING = 1e-6
+# A term from 0 to 1 that varies less among a user's samples is too uncertain to extend.
+_LEAST_SD = 0.01
+# In neighbours. A curve's scale also holds for values that are far from all of them.
+_CURVE_SHRINKAGE = 100
+# The width of a slope's kernel, in distances to the nearest tenth of the other values.
+_SLOPE_WIDTH = 3
 
 
 class AdditiveSurrogate:
-    """The surrogate around one query."""
+    """The surrogate around one query.
 
-    def __init__(self, columns: Columns, query: Cells) -> None:
-        self._columns, self._query = columns, query
+    `changes` are what the probes add to the query's output, and may be empty.
+    """
+
+    def __init__(self, columns: Columns, query: Cells, changes: Array) -> None:
+        self._columns, self._query, self._changes = columns, query, changes
+        self._curves: Curves = (
+            Profiles(columns, query, changes) if len(changes) else Lines(columns)
+        )
         self._numbers = np.flatnonzero(~columns.is_category)
         self._categories = np.flatnonzero(columns.is_category)
         self._gappy = np.flatnonzero(
@@ -39,7 +54,12 @@ class AdditiveSurrogate:
         self._levels = np.vstack([own.astype(np.intp), columns.common[is_other]])
         #: The column that each term belongs to.
         self._owner = np.concatenate(
-            [np.tile(self._numbers, 4), self._gappy, self._levels[:, 0]]
+            [
+                np.arange(len(columns.names)),
+                np.tile(self._numbers, 3),
+                self._gappy,
+                self._levels[:, 0],
+            ]
         )
 
     def _nearness(self, ranks: Array) -> list[Array]:
@@ -48,14 +68,10 @@ class AdditiveSurrogate:
 
     def _terms(self, cells: Cells) -> Array:
         """Return shape (terms, rows)."""
-        columns, numbers = self._columns, self._numbers
-        lines = cells.values[numbers] - columns.mean[numbers, None]
-        lines /= columns.scale[numbers, None]
-        lines[np.isnan(lines)] = 0
         return np.concatenate(
             [
-                lines,
-                ranks := cells.ranks[numbers],
+                self._curves(cells),
+                ranks := cells.ranks[self._numbers],
                 *self._nearness(ranks),
                 np.isnan(cells.values[self._gappy]),
                 cells.values[self._levels[:, 0]] == self._levels[:, 1:],
@@ -67,7 +83,7 @@ class AdditiveSurrogate:
         ranks = columns.reference.ranks[self._numbers]
         return np.concatenate(
             [
-                np.zeros(len(ranks)),
+                self._curves.mean,
                 np.full(len(ranks), 0.5),
                 *(term.mean(axis=1) for term in self._nearness(ranks)),
                 columns.missing_share[self._gappy],
@@ -80,12 +96,14 @@ class AdditiveSurrogate:
         self, paths: Paths, cells: Cells, outputs: Array, max_features: int | None
     ) -> dict[str, Array]:
         """Fit to the outputs for `paths`, whose neighbours are `cells`."""
-        own, means = self._terms(self._query), self._training_means()
-        terms, offsets = self._terms(cells), own[:, 0] - means
-        terms -= own
+        knots, probed = self._columns.knots, self._columns.at_knots
+        terms = self._terms(Cells.join(cells, probed, self._query))
+        own = terms[:, -1].copy()
+        terms -= own[:, None]
+        terms, at_knots = np.split(terms[:, :-1], [len(paths.weights)], axis=1)
+        offsets = own - self._training_means()
         effects = paths.effects(outputs)
-        is_change = np.abs(effects) > _ROUNDING * np.ptp(outputs)
-        is_read = is_change.any(axis=1) | (not paths.n_paths)
+        is_read = self._is_read(effects, paths.at_starts(outputs))
         parts = list(self._parts(paths, terms, effects, outputs))
         self._coef, errors = np.zeros(len(terms)), np.zeros(len(effects))
 
@@ -94,24 +112,44 @@ class AdditiveSurrogate:
                 self._coef[its], errors[run] = part.solve(usable[run], offsets[its])
             return np.bincount(self._owner, self._coef * offsets)
 
+        def by_column(terms: Array) -> Array:
+            return np.vstack(
+                [part.belongs * self._coef[its] @ terms[its] for _, its, part in parts]
+            )
+
         attribution = solve(is_read)
         if max_features is not None:
             places = np.argsort(-np.abs(attribution), kind="stable").argsort()
             attribution = solve(is_read & (places < max_features))
 
-        fitted = [part.belongs * self._coef[its] @ terms[its] for _, its, part in parts]
-        residuals = outputs - paths.totals(np.vstack(fitted))
-        weights = paths.sample_weights()
+        fitted = by_column(terms)
+        totals, weights = paths.totals(fitted), paths.sample_weights()
+        if len(self._changes):
+            outputs = np.append(outputs, outputs[-1] + self._changes)
+            totals = np.append(totals, by_column(at_knots)[knots.is_knot])
+            # A gross outlier would be most of the variance, and make any fit look good.
+            is_usual = knots.outlier_sides(probed.values) == 0
+            weights = np.append(weights, is_usual[knots.is_knot])
+        residuals = outputs - totals
         prediction = weights @ residuals / weights.sum()
-        self._intercept = prediction - self._coef @ own[:, 0]
+        self._intercept = prediction - self._coef @ own
         return {
             "attribution": attribution,
-            "std_error": errors,
-            "coef": self._slopes(terms, paths.weights, attribution, means),
+            "std_error": np.hypot(
+                errors, self._coef[: len(errors)] * self._curves.error
+            ),
+            "coef": self._slopes(cells, fitted, paths.weights, attribution),
             "intercept": prediction - attribution.sum(),
             "r2": r_squared(outputs, residuals, weights),
             "effective_sample_size": effective_size(weights),
         }
+
+    def _is_read(self, effects: Array, starts: Array) -> Array:
+        """Mask the columns that changed the output, given it at the paths' starts."""
+        if not len(starts):
+            return np.ones(len(effects), dtype=bool)
+        changes = np.hstack([effects, self._columns.knots.to_heights(self._changes)])
+        return (np.abs(changes) > _ROUNDING * np.ptp(starts)).any(axis=1)
 
     def _parts(
         self, paths: Paths, terms: Array, effects: Array, outputs: Array
@@ -131,6 +169,12 @@ class AdditiveSurrogate:
         )
         whole -= (whole @ (weights / (weights.sum() or 1)))[:, None]
         whole *= np.sqrt(weights)
+        if not n:
+            bounded = whole[n_columns:-1]
+            bounded[np.square(bounded).sum(axis=1) < _LEAST_SD**2 * weights.sum()] = 0
+        prior, stiffness = np.zeros((2, len(terms)))
+        prior[:n_columns] = self._curves.prior
+        stiffness[:n_columns] = _CURVE_SHRINKAGE * self._curves.variance * bool(n)
         for run in runs(n_columns, n_columns if is_joint else _COLUMNS_AT_ONCE):
             its = np.flatnonzero((run.start <= self._owner) & (self._owner < run.stop))
             yield (
@@ -141,31 +185,39 @@ class AdditiveSurrogate:
                     effects[run],
                     whole[np.append(its, -1)],
                     self._owner[its] - run.start,
-                    is_line=its < len(self._numbers),
+                    prior[its],
+                    stiffness[its],
                 ),
             )
 
     def _slopes(
-        self, terms: Array, weights: Array, attribution: Array, means: Array
+        self, cells: Cells, fitted: Array, weights: Array, attribution: Array
     ) -> Array:
-        """Return the slope of the line that best fits each column's function.
+        """Return the slope of the line through the query that best fits each function.
 
         For a category it is the step from the other levels to the query's own.
         """
-        k, slopes = len(self._numbers), np.zeros(len(attribution))
-        curves = terms[: 4 * k].reshape(4, k, len(weights))
-        # The query, where every term is 0, counts a little, in case the rest agree.
-        centres = curves[0] @ weights / (weights.sum() + 1e-9)
-        moments = np.einsum(
-            "tjn,jn->tj", curves, (curves[0] - centres[:, None]) * weights
-        )
-        rise = (self._coef[: 4 * k].reshape(4, k) * moments).sum(axis=0)
-        run = moments[0] * self._columns.scale[self._numbers]
-        slopes[self._numbers] = rise / np.where(run > 0, run, np.inf)
-        others = 1 - means[4 * k + len(self._gappy) :][: len(self._categories)]
-        slopes[self._categories] = attribution[self._categories] / np.where(
-            others > 0, others, np.inf
-        )
+        numbers, own = self._numbers, self._query.values[:, 0]
+        steps, rises = cells.values[numbers] - own[numbers, None], fitted[numbers]
+        for j in np.flatnonzero(np.isnan(own[numbers])):
+            # A missing value has no place on a line, so the neighbours' median serves.
+            row = cells.values[numbers[j]]
+            middle = np.argsort(row)[np.count_nonzero(~np.isnan(row)) // 2]
+            steps[j], rises[j] = row - row[middle], rises[j] - rises[j, middle]
+        steps[np.isnan(steps)] = 0
+        sizes = np.sort(np.abs(steps), axis=1)
+        n_steps = np.count_nonzero(sizes, axis=1)
+        near = sizes[np.arange(len(sizes)), -1 - 9 * (n_steps - 1).clip(0) // 10]
+        steps /= np.where(near > 0, near, 1)[:, None]
+        steps[np.abs(steps) > 10 * _SLOPE_WIDTH] = 0
+        weighted = steps * weights * np.exp(-np.square(steps / _SLOPE_WIDTH))
+        spread, rise = (np.einsum("jn,jn->j", weighted, x) for x in (steps, rises))
+
+        slopes = np.zeros(len(own))
+        slopes[numbers] = rise / np.where(spread > 0, spread * near, np.inf)
+        for k, code in self._levels[: len(self._categories)].tolist():
+            others = 1 - self._columns.shares[k].get(code, 0)
+            slopes[k] = attribution[k] / (others or np.inf)
         return slopes
 
     def predict(self, cells: Cells) -> Array:

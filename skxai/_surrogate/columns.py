@@ -5,12 +5,14 @@ from datetime import date, datetime
 from heapq import nlargest
 from numbers import Number
 from typing import Any, NamedTuple, Self
+from zlib import crc32
 
 import numpy as np
 from scipy.special import ndtri
 
 from .._utils.tables import column_arrays, column_names, is_missing
 from .._utils.typing import Array, Rows
+from .knots import Knots
 
 # A level gets a term of its own in the surrogate if it has this share of the rows.
 _COMMON_SHARE, _MAX_COMMON = 0.02, 12
@@ -24,15 +26,22 @@ class Cells(NamedTuple):
     values: Array
     #: The share of training values below each, counting ties as half.
     ranks: Array
+    #: Each one's fractional position among its column's knots.
+    places: Array
+
+    @classmethod
+    def join(cls, *parts: Self) -> Self:
+        """Put rows one after another."""
+        return cls(*map(np.hstack, zip(*parts, strict=True)))
 
     def gather(self, sources: Array) -> Self:
         """Make new rows, as `tables.gather` does."""
         flat = sources + self.values.shape[1] * np.arange(len(sources))[:, None]
-        return type(self)(self.values.take(flat), self.ranks.take(flat))
+        return type(self)(*(field.take(flat) for field in self))
 
     def take(self, rows: Any) -> Self:
         """Select rows."""
-        return type(self)(self.values[:, rows], self.ranks[:, rows])
+        return type(self)(*(field[:, rows] for field in self))
 
 
 class Columns:
@@ -41,14 +50,15 @@ class Columns:
     Ranks come from a sample of the rows alone, and missing numbers rank lowest.
     """
 
-    def __init__(self, X: Rows, is_category: Array) -> None:
+    def __init__(self, X: Rows, is_category: Array, n_samples: int) -> None:
         self.names = column_names(X)
         self._codes: dict[int, dict[Any, int]] = {}
         values = np.empty(X.shape[::-1])
         for j, column in enumerate(column_arrays(X)):
             numbers = None if is_category[j] else self._numbers(column, j)
             if numbers is None:
-                self._codes[j] = {}
+                levels = dict.fromkeys(map(_level, dict.fromkeys(column.tolist())))
+                self._codes[j] = {level: code for code, level in enumerate(levels)}
             values[j] = _code(column, self._codes[j]) if numbers is None else numbers
         self.is_category = np.isin(np.arange(len(values)), list(self._codes))
 
@@ -73,10 +83,13 @@ class Columns:
             ],
             dtype=np.intp,
         ).reshape(-1, 2)
+        self.knots = Knots(values, self.is_category, n_samples)
         #: The positions of the sample's rows, and their cells.
         self.rows = _sample(values)
         self._sorted = np.sort(sortable(values[:, self.rows]), axis=1)
         self.reference = self._with_ranks(values.take(self.rows, axis=1))
+        #: The cells of a small table whose columns hold the knots.
+        self.at_knots = self._with_ranks(np.take_along_axis(values, self.knots.rows, 1))
 
     def _numbers(self, column: Array, j: int) -> Array | None:
         """Return a column as floats, with times in days, or None if it has none."""
@@ -110,7 +123,7 @@ class Columns:
         values = np.empty(X.shape[::-1])
         for j, column in enumerate(column_arrays(X)):
             if j in self._codes:
-                values[j] = _code(column, self._codes[j].copy())
+                values[j] = _code(column, self._codes[j])
             elif (numbers := self._numbers(column, j)) is not None:
                 values[j] = numbers
             else:
@@ -125,7 +138,23 @@ class Columns:
             known.searchsorted(column, "left") + known.searchsorted(column, "right")
             for known, column in zip(self._sorted, sortable(values), strict=True)
         ]
-        return Cells(values, np.clip(counts, 1, 2 * n - 1) / (2 * n))
+        ranks = np.clip(counts, 1, 2 * n - 1) / (2 * n)
+        return Cells(values, ranks, self.knots.places(values))
+
+    def ruled_by_outliers(self) -> list[Any]:
+        """Name the columns whose gross outliers move the mean by half a deviation."""
+        values = self.reference.values
+        usual = np.ma.masked_invalid(values)
+        usual[self.knots.outlier_sides(values) != 0] = np.ma.masked
+        is_moved = abs(self.mean - usual.mean(axis=1)) > usual.std(axis=1) / 2
+        has_outliers = self.knots.outlier_sides(self.at_knots.values).any(axis=1)
+        return [
+            self.names[j] for j in np.flatnonzero(is_moved.filled(0) & has_outliers)
+        ]
+
+    def ties(self, query: Cells) -> Array:
+        """Return the share of the sample that has the query's value, by column."""
+        return (self._sorted == sortable(query.values)).mean(axis=1)
 
     def positions(self, cells: Cells) -> Array:
         """Return coordinates for `distances`: normal scores, and categories' codes."""
@@ -161,11 +190,17 @@ def _number(value: Any) -> float:
     return (value - date(1970, 1, 1)).days if isinstance(value, date) else float(value)
 
 
+def _level(cell: Any) -> Any:
+    return None if is_missing(cell) else cell
+
+
 def _code(column: Array, codes: dict[Any, int]) -> Array:
-    """Look categories up in `codes`, and add any new ones. Missing is one of them."""
-    cells = column.tolist()
-    found = {
-        cell: codes.setdefault(None if is_missing(cell) else cell, len(codes))
-        for cell in dict.fromkeys(cells)
-    }
-    return np.fromiter(map(found.__getitem__, cells), np.intp, len(cells))
+    """Look categories up in `codes`. Missing is one of them.
+
+    An unseen level's code follows from its name, so that it is the same in every call.
+    """
+    cells, found = column.tolist(), {}
+    for cell in dict.fromkeys(cells):
+        code = codes.get(level := _level(cell))
+        found[cell] = len(codes) + crc32(repr(level).encode()) if code is None else code
+    return np.fromiter(map(found.__getitem__, cells), np.int64, len(cells))

@@ -45,11 +45,13 @@ class Neighbourhoods:
             is_smooth = ~columns.is_category & [len(d) > _FEW_VALUES for d in distinct]
             rows[is_smooth] = _smoothed(values[is_smooth], rows[0], rng)
             self._pool, groups = rows, _groups(columns)
+        tame = _winsorised(columns)
+        self._pool = np.take_along_axis(tame, self._pool, axis=1)
         self._positions = columns.positions(columns.reference.gather(self._pool))
         self._examples = np.array(
             [
-                each[np.linspace(0, len(each) - 1, _MIN_STEPS, dtype=int)]
-                for each in distinct
+                sources[each[np.linspace(0, len(each) - 1, _MIN_STEPS, dtype=int)]]
+                for sources, each in zip(tame, distinct, strict=True)
             ]
         )
         # A narrow table needs few steps, and spends the rest on whole neighbours.
@@ -66,15 +68,16 @@ class Neighbourhoods:
         def neighbours(draws: Array) -> Array:
             return self._pool.take(totals.searchsorted(draws * totals[-1]), axis=1)
 
+        values = columns.reference.values
         starts = neighbours(self._draws[: len(self._orders)])
-        is_step = differs(columns.reference.gather(starts).values, query)
+        is_step = differs(np.take_along_axis(values, starts, axis=1), query)
         # Where the neighbours agree with the query, other values show the effect.
         sure = min(budget // len(starts), len(self._orders))
         lacking = np.flatnonzero(is_step[:, :sure].sum(axis=1) < _MIN_STEPS)[:, None]
         if len(lacking):
             places = (_MIN_STEPS * lacking + np.arange(_MIN_STEPS)) % sure
             starts[lacking, places] = self._examples[lacking[:, 0]]
-            is_step = differs(columns.reference.gather(starts).values, query)
+            is_step = differs(np.take_along_axis(values, starts, axis=1), query)
 
         costs = is_step.sum(axis=0).cumsum()
         n = costs.searchsorted(budget, "right")
@@ -106,6 +109,22 @@ def weights(distances: Array, width: float | str) -> Array:
             max(squares[edge] - squares.min(), 0.05 * squares.mean(), 1e-12)
         )
     return kernel_weights(distances, float(width))
+
+
+def _winsorised(columns: Columns) -> Array:
+    """Return a source for each reference cell: itself, unless it is a gross outlier.
+
+    One is next to ordinary values in rank, but is no neighbour of theirs. Were it
+    drawn, it could decide the effect of every column that it interacts with.
+    """
+    values = columns.reference.values
+    sources, sides = np.indices(values.shape)[1], columns.knots.outlier_sides(values)
+    for column, side, rows in zip(values, sides, sources, strict=True):
+        others = rows[(side == 0) & ~np.isnan(column)]
+        if side.any() and len(others):
+            rows[side < 0] = others[column[others].argmin()]
+            rows[side > 0] = others[column[others].argmax()]
+    return sources
 
 
 def _smoothed(values: Array, rows: Array, rng: np.random.Generator) -> Array:
@@ -144,7 +163,7 @@ def _bandwidth(points: Array) -> float:
 
 def _groups(columns: Columns) -> Array:
     """Label the sets of columns that depend strongly on one another."""
-    values, ranks = columns.reference
+    values, ranks, _ = columns.reference
     if len(values) == 1:
         return np.zeros(1, dtype=np.intp)
     indicators = []

@@ -56,6 +56,10 @@ class Paths:
             [np.ones(len(self._cells)), self.weights[self.n_paths :], [0]]
         )
 
+    def at_starts(self, outputs: Array) -> Array:
+        """Select the paths' starts from the outputs for `samples`."""
+        return outputs[self._ends - self._lengths]
+
     def effects(self, outputs: Array) -> Array:
         """Return how much each column of each path's start adds to the query's output.
 

@@ -1,5 +1,6 @@
 """LIME for tables, with neighbours drawn from the data's own density."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
@@ -15,11 +16,13 @@ from .._utils.sklearn_private import Interval, StrOptions
 from .._utils.tables import column_names, concatenate, declared_categories, gather
 from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import table_gaps
+from ..metrics._recoding import check_recoding
 from .additive import AdditiveSurrogate
 from .base import SurrogateExplainer, finite_log_odds, one_column
 from .columns import Cells, Columns
 from .density import Neighbourhoods, as_drawn
 from .paths import Paths
+from .profiles import probe_samples
 
 _MAX_COLUMNS = 2000
 _NO_TEXT = (
@@ -65,8 +68,8 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         square difference in the columns' normal scores, so typical rows are about 1.4
         apart. ``"auto"`` reaches each query's nearest 30% of the density.
     n_samples : int or "auto", default="auto"
-        Model calls for each query. ``"auto"`` is 4,096, or 16 for each column if that
-        is more.
+        Model calls for each query. ``"auto"`` is 4,096 and 8 for each column, or 16
+        for each column if that is more.
     max_features : int, optional
         Keep only this many of each query's strongest columns, and refit with them.
     categorical_features : sequence of int or str, optional
@@ -160,7 +163,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
     def _fit(self, X: Rows) -> None:
         n_columns = X.shape[1]
         self._n_samples = (
-            max(4096, 16 * n_columns)
+            max(4096 + 8 * n_columns, 16 * n_columns)
             if isinstance(self.n_samples, str)
             else self.n_samples
         )
@@ -169,13 +172,24 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
                 f"n_samples={self.n_samples} is too few for {n_columns} columns. Use "
                 f'more than {2 * n_columns}, or "auto".'
             )
-        self._columns = Columns(X, self._is_category(X))
+        self._columns = Columns(X, self._is_category(X), self._n_samples)
         if self._columns.is_category.all() and not len(self._columns.common):
             raise ValueError(_NO_TEXT)
-        self._reference = take(X, self._columns.rows)
+        knots = self._columns.knots
+        if callable(self.sampler) and (names := self._columns.ruled_by_outliers()):
+            warnings.warn(
+                f"Gross outliers set the training mean of {names}. The model sees only "
+                "your sampler's rows, so these columns' attributions extend a local "
+                'line to that mean. Use sampler="density", or clean the rows first.',
+                stacklevel=2,
+            )
+        self._reference = concatenate(
+            take(X, self._columns.rows), gather(X, knots.rows)
+        )
+        self._n_probes = 0 if callable(self.sampler) else int(knots.is_knot.sum())
         self._neighbourhoods = Neighbourhoods(
             self._columns,
-            self._n_samples,
+            max(self._n_samples - self._n_probes, n_columns + 1),
             self._seed,
             independent=self.sampler != "density",
         )
@@ -215,9 +229,9 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
                     take(queries, slice(i, i + 1)), self._n_samples, rng
                 )
                 parts.append(self._check_queries(rows))
-        table = concatenate([self._reference, *parts])
+        table = concatenate(self._reference, *parts)
         new = columns.encode(take(table, slice(n, None)))
-        cells = Cells(*map(np.hstack, zip(columns.reference, new, strict=True)))
+        cells = Cells.join(columns.reference, columns.at_knots, new)
         ends, paths = n + np.cumsum([n_rows(part) for part in parts]), {}
         for i, own in enumerate(range(n, ends[0])):
             query = cells.take([own])
@@ -228,12 +242,22 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
                 paths[own] = self._neighbourhoods.paths(query, self.kernel_width)
         return _Block(table, cells, paths)
 
+    def _samples(self, block: _Block) -> list[Array]:
+        """Return the sources of each query's probes, its paths' samples and itself."""
+        knots, first = self._columns.knots, len(self._columns.rows)
+        return [
+            np.vstack(
+                [probe_samples(knots, first, own)[: self._n_probes], paths.samples(own)]
+            )
+            for own, paths in block.paths.items()
+        ]
+
     def _explain_block(
         self, queries: Rows, targets: Array, *, at: Cells | None
     ) -> list[dict[str, Array]]:
         """Describe each query's surrogate, with its outputs for the rows `at`."""
         block, found = self._plan(queries), []
-        samples = [paths.samples(own) for own, paths in block.paths.items()]
+        samples = self._samples(block)
         sizes = np.array([len(sources) for sources in samples])
         outputs = self._call_model(
             block.table, np.vstack(samples), targets.repeat(sizes)
@@ -241,16 +265,20 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         for (own, paths), output in zip(
             block.paths.items(), np.split(outputs, sizes.cumsum()[:-1]), strict=True
         ):
-            surrogate = AdditiveSurrogate(self._columns, block.cells.take([own]))
-            neighbours = block.cells.gather(paths.neighbours)
-            output = finite_log_odds(output)
-            found.append(surrogate.fit(paths, neighbours, output, self.max_features))
+            probed, walked = np.split(finite_log_odds(output), [self._n_probes])
+            query, neighbours = (
+                block.cells.take([own]),
+                block.cells.gather(paths.neighbours),
+            )
+            surrogate = AdditiveSurrogate(self._columns, query, probed - walked[-1])
+            found.append(surrogate.fit(paths, neighbours, walked, self.max_features))
             if at is not None:
                 found[-1]["outputs"] = surrogate.predict(at)
         return found
 
     def _explain(self, X: Rows, y: Rows, at: Cells | None = None) -> dict[str, Array]:
         targets = self._targets(X, one_column(y), self._rows_per_call)
+        check_recoding(self._model, X, self._reference, targets)
         blocks: Iterator[list[dict[str, Array]]] = map_blocks(
             partial(self._explain_block, at=at),
             X,
@@ -337,8 +365,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             Each query's samples and then itself, in the form of the training rows.
         """
         block = self._plan(self._check_queries(X))
-        samples = [paths.samples(own) for own, paths in block.paths.items()]
-        return gather(block.table, np.vstack(samples).T)
+        return gather(block.table, np.vstack(self._samples(block)).T)
 
     def surrogate_outputs(self, X: Rows, rows: Rows, y: Rows = None) -> Array:
         """Evaluate each query's surrogate on other rows, to see how far it holds.

@@ -1,12 +1,14 @@
 """Reading a table's columns, and recombining its cells, whatever container holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 from scipy import sparse
 
+from .dtypes import Column, dtype_of, join_narwhals, join_pandas
+from .dtypes import is_missing as is_missing
 from .optional import is_instance, require
 from .rows import dense, is_frame
 from .typing import Array, Rows
@@ -25,10 +27,8 @@ def column_names(X: Rows) -> list[Any]:
 
 def column_arrays(X: Rows) -> list[Array]:
     """Return each column as an array."""
-    if _is_pandas(X):
-        return [column.to_numpy() for _, column in X.items()]
     if is_frame(X):
-        return [column.to_numpy() for column in nw.from_native(X).iter_columns()]
+        return [column.to_numpy() for column in _series(X)]
     return list(dense(X).T)
 
 
@@ -39,44 +39,110 @@ def declared_categories(X: Rows) -> Array:
     return np.zeros(X.shape[1], dtype=bool)
 
 
-def concatenate(tables: Sequence[Rows]) -> Rows:
-    """Join tables in the first one's container, widening a dtype only if it must."""
-    first = tables[0]
-    if not is_frame(first):
-        rows = np.concatenate([dense(X) for X in tables])
-        return type(first)(rows) if sparse.issparse(first) else rows
-    names = column_names(first)
-    if _is_pandas(first):
+def float_columns(X: Rows) -> Array:
+    """Mask the columns whose dtype is floating-point."""
+    if _is_pandas(X):
+        return np.array([dtype.kind == "f" for dtype in X.dtypes])
+    if is_frame(X):
+        return np.array([column.dtype.is_float() for column in _series(X)])
+    return np.full(X.shape[1], X.dtype.kind == "f")
+
+
+def check_same_columns(X: Rows, other: Rows, names: str) -> None:
+    """Refuse two tables whose columns differ in number, or in their names' order."""
+    if np.shape(X)[1:] != np.shape(other)[1:]:
+        raise ValueError(
+            f"{names} must have the same columns, but have shapes {np.shape(X)} and "
+            f"{np.shape(other)}."
+        )
+    if is_frame(X) and is_frame(other):
+        for a, b in zip(column_names(X), column_names(other), strict=True):
+            if a != b:
+                raise ValueError(
+                    f"{names} must have the same columns in the same order, but one "
+                    f"has {a!r} where the other has {b!r}."
+                )
+
+
+def with_columns(X: Rows, columns: Mapping[int, Any]) -> Rows:
+    """Return a copy of `X` with new values, but the same dtypes, at these positions."""
+    if not is_frame(X):
+        X = X.copy()
+        for j, values in columns.items():
+            X[:, j] = values
+        return X
+    series = _series(X)
+    for j, values in columns.items():
+        old = series[j]
+        if _is_pandas(X):
+            series[j] = type(old)(values, old.index, old.dtype)
+        else:
+            new = nw.new_series(old.name, values, backend=old.implementation)
+            series[j] = new.cast(old.dtype).zip_with(~old.is_null(), old)
+    return _frame(series, X)
+
+
+def _series(X: Rows) -> list[Column]:
+    if _is_pandas(X):
+        return [column for _, column in X.items()]
+    return list(nw.from_native(X).iter_columns())
+
+
+def _frame(columns: Sequence[Column], like: Rows) -> Rows:
+    """Undo `_series`."""
+    if _is_pandas(like):
         pd = require("pandas", extra="plot")
-        frames = [
-            X
-            if _is_pandas(X)
-            else pd.DataFrame(dense(X), columns=names).infer_objects()
-            for X in tables
-        ]
-        joined = pd.concat(frames, ignore_index=True)
-        lost = declared_categories(first) & ~declared_categories(joined)
-        return (
-            joined.astype(dict.fromkeys(first.columns[lost], "category"))
-            if lost.any()
-            else joined
+        frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
+        frame.columns = like.columns
+        return frame
+    named = {column.name: column.to_native() for column in columns}
+    return nw.from_dict(named, backend=nw.get_native_namespace(like)).to_native()
+
+
+def _converted(X: Rows, like: Rows) -> list[Column]:
+    """Return the columns of `X` as Series of the library that holds `like`."""
+    if type(X) is type(like):
+        return _series(X)
+    if _is_pandas(like):
+        pd = require("pandas", extra="plot")
+        return [pd.Series(column).infer_objects() for column in column_arrays(X)]
+    backend = nw.get_native_namespace(like)
+    return [
+        nw.new_series(
+            name,
+            [None if is_missing(x) else x for x in column]
+            if column.dtype == object
+            else column,
+            backend=backend,
         )
-    schema, backend = nw.from_native(first).schema, nw.get_native_namespace(first)
-    frames = [
-        nw.from_native(X)
-        if type(X) is type(first)
-        else nw.from_dict(
-            dict(zip(names, column_arrays(X), strict=True)), backend=backend
-        )
-        for X in tables
+        for name, column in zip(column_names(like), column_arrays(X), strict=True)
     ]
-    for frame in frames:
-        floats = (k for k, dtype in frame.schema.items() if dtype.is_float())
-        schema.update({k: nw.Float64() for k in floats if schema[k].is_integer()})
-    casts = [nw.col(name).cast(dtype) for name, dtype in schema.items()]
-    return nw.concat(
-        [frame if frame.schema == schema else frame.select(casts) for frame in frames]
-    ).to_native()
+
+
+def concatenate(known: Rows, queries: Rows, *more: Rows) -> Rows:
+    """Join training rows, queries and more rows, in the form that a model expects.
+
+    A frame's column keeps the queries' dtype if that holds every value, or else the
+    training rows'. It is widened only if neither does.
+    """
+    tables = known, queries, *more
+    like = queries if is_frame(queries) else known
+    if not is_frame(like):
+        rows = np.concatenate([dense(X) for X in tables])
+        return type(like)(rows) if sparse.issparse(like) else rows
+    join = join_pandas if _is_pandas(like) else join_narwhals
+    order = (1, 0) if like is queries else (0, 1)
+    by_column = zip(*(_converted(X, like) for X in tables), strict=True)
+    return _frame([join(parts, [parts[i] for i in order]) for parts in by_column], like)
+
+
+def recoded_columns(X: Rows, other: Rows) -> list[Any]:
+    """Name the categorical columns of frame `X` that have another dtype in `other`."""
+    return [
+        name
+        for name, a, b in zip(column_names(X), _series(X), _series(other), strict=True)
+        if hasattr(a.dtype, "categories") and dtype_of(a) != dtype_of(b)
+    ]
 
 
 def gather(X: Rows, sources: Array) -> Rows:
@@ -84,26 +150,16 @@ def gather(X: Rows, sources: Array) -> Rows:
     if _is_pandas(X):
         pd = require("pandas", extra="plot")
         # pandas would infer strings from objects, were they not in a Series.
-        columns = (
+        columns = [
             pd.Series(column.array.take(rows), dtype=column.dtype, copy=False)
-            for (_, column), rows in zip(X.items(), sources, strict=True)
-        )
-        frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
-        frame.columns = X.columns
-        return frame
+            for column, rows in zip(_series(X), sources, strict=True)
+        ]
+        return _frame(columns, X)
     if is_frame(X):
-        old = nw.from_native(X)
-        pairs = zip(old.iter_columns(), sources, strict=True)
-        new = {column.name: column[rows].to_native() for column, rows in pairs}
-        return nw.from_dict(new, backend=old.implementation).to_native()
+        pairs = zip(_series(X), sources, strict=True)
+        return _frame([column[rows] for column, rows in pairs], X)
     table = dense(X)
     rows = np.empty(sources.shape[::-1], table.dtype, order="F")
     for column, positions, out in zip(table.T, sources, rows.T, strict=True):
         column.take(positions, out=out, mode="wrap")  # "raise" would buffer the output
     return type(X)(rows) if sparse.issparse(X) else rows
-
-
-def is_missing(value: Any) -> bool:
-    """Tell whether a cell holds None, NaN, NaT or pandas' NA."""
-    is_itself = value == value
-    return value is None or not (is_itself is True or is_itself is np.True_)

@@ -8,10 +8,11 @@ from .._models import Model, adapt
 from .._models.wrappers import snapshot
 from .._utils.blocks import runs
 from .._utils.images import ImageLayout, cast_pixels
-from .._utils.rows import as_rows, n_rows, take
-from .._utils.tables import concatenate, gather
+from .._utils.rows import as_rows, is_frame, n_rows, not_empty, take
+from .._utils.tables import check_same_columns, column_names, concatenate, gather
 from .._utils.typing import Array, Estimator, Rows
-from ._distance import attribution_of
+from ._distance import attribution_of, in_order
+from ._recoding import check_recoding
 
 _N_DRAWS = 16
 _SHARES = np.arange(1, 10) / 10
@@ -45,9 +46,9 @@ def deletion_gap(
     y : array-like of shape (n_queries,), optional
         The classes that were explained. By default, the result's or the predicted ones.
     background : float or array-like, optional
-        For images, the colour of a deleted pixel: by default its image's mean colour.
-        For a table it is required: the training rows, of which 16 in turn supply the
-        deleted columns.
+        For images, the colour of a deleted pixel, or one image to take it from: by
+        default its own image's mean colour. For a table it is required: the training
+        rows, of which 16 in turn supply the deleted columns.
     image_shape : tuple of int, optional
         The shape of one image, where images are held as flat rows.
     channel_axis : {0, -1}, optional
@@ -65,6 +66,8 @@ def deletion_gap(
         targets = model.predict(model.prepare(X))
     else:
         targets = model.encode(y)
+    if len(targets) != n_rows(X):
+        raise ValueError(f"X has {n_rows(X)} rows, but y has {len(targets)}.")
     if (
         image_shape is None
         and attribution[0].size == X.shape[1]
@@ -80,12 +83,31 @@ def deletion_gap(
         )
     attribution = attribution.reshape(expected)
     if layout is not None:
-        gaps = image_gaps(model, X, attribution, targets, layout, background)
-    elif background is None:
+        colour = None if background is None else _fill(as_rows(background), layout)
+        return float(image_gaps(model, X, attribution, targets, layout, colour).mean())
+    if background is None or np.ndim(background := as_rows(background)) != 2:
         raise ValueError("For a table, pass the training rows as background.")
-    else:
-        gaps = table_gaps(model, X, attribution, targets, as_rows(background))
-    return float(gaps.mean())
+    check_same_columns(X, not_empty(background), "X and background")
+    attribution = in_order(attribution, explanation, column_names(X))
+    if is_frame(background) and not is_frame(X):
+        background = np.asarray(background)
+    return float(table_gaps(model, X, attribution, targets, background).mean())
+
+
+def _fill(background: Array, layout: ImageLayout) -> Array:
+    """Return a colour, or one image, with its channels last."""
+    n_channels = np.prod(layout.shape) // np.prod(layout.size)
+    if background.size in {1, n_channels}:
+        return background.ravel()
+    if background.size != np.prod(layout.shape) or (
+        background.squeeze().ndim > 1
+        and background.squeeze().shape != tuple(n for n in layout.shape if n > 1)
+    ):
+        raise ValueError(
+            "For images, background must be a number, one for each channel, or one "
+            f"image of shape {layout.shape}, but it has shape {background.shape}."
+        )
+    return layout.to_last(background.reshape(layout.shape))
 
 
 def _deleted(attribution: Array) -> Array:
@@ -132,12 +154,13 @@ def table_gaps(
     """Return the deletion gap of each row."""
     draws = np.random.default_rng(0).permutation(n_rows(background))[:_N_DRAWS]
     background, n, gaps = take(background, draws), len(draws), []
+    check_recoding(model, X, background, targets)
     size = model.rows_per_call(8 * X.shape[1]) // (2 * len(_SHARES) * n)
     for run in runs(n_rows(X), size):
         deleted = np.array([_deleted(row) for row in attributions[run]])
         own = n + np.arange(len(deleted))[:, None, None]
         sources = np.where(deleted.transpose(2, 0, 1)[..., None], np.arange(n), own)
-        table = concatenate([background, take(X, run)])
+        table = concatenate(background, take(X, run))
         rows = model.prepare(gather(table, sources.reshape(len(sources), -1)))
         outputs = model.outputs(rows, targets[run].repeat(sources[0, 0].size)[:, None])
         gaps += [_gap(one) for one in outputs.reshape(len(deleted), -1)]

@@ -5,12 +5,36 @@ from typing import Any
 import numpy as np
 from sklearn.metrics.pairwise import paired_cosine_distances
 
+from .._utils.rows import as_rows, dense, is_frame
+from .._utils.tables import column_names
 from .._utils.typing import Array
 
 
 def attribution_of(explanation: Any) -> Array:
     """Return the attributions in a result, or the array that was given for one."""
-    return np.asarray(getattr(explanation, "attribution", explanation), np.float64)
+    values = (
+        explanation
+        if is_frame(explanation)
+        else getattr(explanation, "attribution", explanation)
+    )
+    attribution = np.asarray(dense(as_rows(values)), np.float64)
+    if not np.isfinite(attribution).all():
+        raise ValueError("The attributions hold NaN or infinity.")
+    return attribution
+
+
+def _names(explanation: Any) -> list[Any] | None:
+    if is_frame(explanation):
+        return column_names(explanation)
+    return getattr(explanation, "feature_names", None)
+
+
+def in_order(attribution: Array, explanation: Any, names: list[Any] | None) -> Array:
+    """Put an explanation's columns in the order of `names`, if it has those."""
+    own = _names(explanation)
+    if not own or not names or own == names or set(own) != set(names):
+        return attribution
+    return attribution[:, [own.index(name) for name in names]]
 
 
 def explanation_distance(a: Any, b: Any, *, scale_free: bool = False) -> Array:
@@ -24,7 +48,8 @@ def explanation_distance(a: Any, b: Any, *, scale_free: bool = False) -> Array:
     Parameters
     ----------
     a, b : ImageExplanation, TabularExplanation or array-like
-        Attributions of one shape, with the queries along the first axis.
+        Attributions of one shape, with the queries along the first axis. Named columns
+        are matched by name.
     scale_free : bool, default=False
         Whether to return one minus their correlation, from 0 to 2. Two constant
         attributions are then at distance 0, and a constant one is at 1 from any other.
@@ -41,7 +66,7 @@ def explanation_distance(a: Any, b: Any, *, scale_free: bool = False) -> Array:
     >>> explanation_distance([[1, 2, 3]], [[2, 4, 6]], scale_free=True)
     array([0.])
     """
-    a, b = attribution_of(a), attribution_of(b)
+    a, b = attribution_of(a), in_order(attribution_of(b), b, _names(a))
     if a.shape != b.shape or a.ndim < 2:
         raise ValueError(
             "a and b must have one shape, with a first axis for the queries, but have "
