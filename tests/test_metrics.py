@@ -1,4 +1,6 @@
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import pytorch_msssim
 import torch
@@ -7,15 +9,19 @@ from scipy.stats import spearmanr
 from skimage import data
 from skimage.metrics import structural_similarity
 from skimage.transform import resize
+from sklearn.datasets import load_digits
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from skxai import InfluenceExplainer, KSDExplainer, metrics
 from skxai.metrics import coverage, hit_rate, linear_datamodeling_score
 from skxai.metrics._datamodeling import mean_spearman
+from skxai.metrics._perturbation import Perturbation
 
 X, y = blobs()
 
@@ -132,3 +138,131 @@ def test_deletion_gap_of_a_model_that_reads_one_pixel():
     assert gap(-attribution, 9) == -1
     assert gap(attribution, 6) == pytest.approx(6 / 9 - 3 / 9)
     assert gap(0 * attribution, 2) == 0
+
+
+class Spy(KSDExplainer):
+    """Keeps the queries that `hit_rate` makes."""
+
+    seen = []
+
+    def explain(self, X, y=None):
+        self.seen.append(X)
+        return super().explain(X, y)
+
+
+def flat(images):
+    return images.reshape(len(images), -1) / 16
+
+
+@pytest.mark.parametrize("shape", [(64,), (8, 8)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, object])
+def test_integer_images_get_noise_as_floats_do(dtype, shape):
+    pixels, labels = (part[:300] for part in load_digits(return_X_y=True))
+    pixels = pixels.reshape(-1, *shape)
+    model = make_pipeline(FunctionTransformer(flat), LogisticRegression())
+    floats, whole = (Spy(model).fit(X, labels) for X in (pixels, pixels.astype(dtype)))
+    assert hit_rate(whole, noise=0.5) == pytest.approx(hit_rate(floats, noise=0.5), 0.1)
+    assert hit_rate(whole, noise=20) < 0.2 < 0.9 < hit_rate(whole)
+    queries = Spy.seen[-1]
+    assert queries.dtype == dtype
+    assert 0 <= queries.min() < queries.max() <= 16
+    changes = queries.astype(float) - pixels[np.random.RandomState(0).permutation(300)]
+    assert 0 < abs(changes).mean() < 0.05
+
+
+def every_kind(n=200):
+    rng = np.random.default_rng(0)
+    return {
+        "float": rng.normal(size=n).astype(np.float32),
+        "int": rng.integers(1000, size=n).astype(np.int16),
+        "code": rng.choice([10, 20, 70], n),
+        "flag": rng.random(n) < 0.5,
+        "town": rng.choice(["New York", "San Jose", "Ayr"], n).tolist(),
+        "day": np.datetime64("2020-01-01", "us")
+        + rng.integers(99, size=n) * 86_400_000_000,
+        "text": texts(n)[0],
+    }
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_every_column_is_perturbed_and_keeps_its_dtype_and_levels(library):
+    rows = library.DataFrame(every_kind())
+    faint, strong = (Perturbation(x, np.random.RandomState(0))(rows) for x in (0.01, 1))
+    assert list(strong.dtypes) == list(rows.dtypes)
+    for name in rows.columns:
+        own, little, much = (table[name].to_numpy() for table in (rows, faint, strong))
+        assert (much != own).mean() > 0.1
+        if name in {"code", "flag", "town"}:
+            assert set(much) == set(own)
+            assert (little != own).mean() < 0.04
+    assert 0.7 < np.std(strong["int"].to_numpy() - rows["int"].to_numpy()) / 289 < 1.1
+
+
+def test_gaps_stay_gaps_under_noise():
+    columns = {"a": [1.5, None, 2.5] * 9, "b": [None, 1, 7] * 9}
+    for rows in pl.DataFrame(columns), pd.DataFrame(columns).convert_dtypes():
+        found = Perturbation(5, np.random.RandomState(0))(rows)
+        assert list(found.dtypes) == list(rows.dtypes)
+        for name, cells in columns.items():
+            gaps = [cell is None or cell is pd.NA for cell in found[name].to_list()]
+            assert gaps == [cell is None for cell in cells]
+
+
+def test_records_and_a_single_query_get_noise():
+    records = [dict(enumerate(row)) for row in X.tolist()]
+    model = make_pipeline(DictVectorizer(sparse=False), LogisticRegression())
+    explainer = KSDExplainer(model).fit(records, y)
+    assert hit_rate(explainer, noise=10) < 0.3 < 0.9 < hit_rate(explainer)
+    hit_rate(Spy(LogisticRegression()).fit(X, y), n_queries=1, noise=1)
+    assert not np.isin(Spy.seen[-1], X).any()
+
+
+def test_hit_rate_refuses_rows_that_it_cannot_perturb():
+    words = [f"word{i}" for i in range(len(y))]
+    explainer = KSDExplainer(make_pipeline(TfidfVectorizer(), LogisticRegression()))
+    with pytest.raises(ValueError, match="perturb"):
+        hit_rate(explainer.fit(words, y))
+    with pytest.raises(ValueError, match="120 rows into 1"):
+        hit_rate(explainer, perturb=lambda rows: rows[:1])
+
+
+def test_columns_in_another_order_are_matched_or_refused():
+    rows = pd.DataFrame(X).add_prefix("c")
+    turned = rows[rows.columns[::-1]]
+
+    def gap(attribution, background):
+        return metrics.deletion_gap(
+            lambda X: X.sum(axis=1), rows, attribution, background=background
+        )
+
+    assert gap(turned, rows) == gap(X, rows) > 1
+    assert not metrics.explanation_distance(rows, turned).any()
+    with pytest.raises(ValueError, match="same order"):
+        gap(X, turned)
+    with pytest.raises(ValueError, match="same order"):
+        metrics.mmd(rows, turned)
+    with pytest.raises(ValueError, match="NaN"):
+        gap(X * np.nan, rows)
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (3, 6, 6), (6, 6, 3)])
+def test_deletion_gap_takes_pixels_from_a_background_image(shape):
+    rng = np.random.default_rng(0)
+    (image, background), attribution = rng.random((2, *shape)), rng.random((1, 6, 6))
+
+    def gap(image, background):
+        return metrics.deletion_gap(
+            lambda X: X.reshape(len(X), -1).sum(axis=1),
+            image[None],
+            attribution,
+            background=background,
+        )
+
+    assert gap(image, background) == pytest.approx(gap(image - background, 0))
+    with pytest.raises(ValueError, match="one image of shape"):
+        gap(image, np.stack([background] * 18))
+
+
+def test_ms_ssim_refuses_integers_beyond_its_range():
+    with pytest.raises(ValueError, match="more than data_range=1"):
+        metrics.ms_ssim(data.camera() / 255, data.camera(), data_range=1)

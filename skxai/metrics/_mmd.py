@@ -13,6 +13,7 @@ from .._utils.sklearn_private import (
     check_sample_weight,
     validate_params,
 )
+from .._utils.tables import check_same_columns
 from .._utils.typing import Rows
 
 
@@ -57,8 +58,11 @@ def mmd(
     >>> mmd([[0], [2]], [[4]], kernel="linear")
     3.0
     """
+    check_same_columns(X, Y, "X and Y")
     X, Y = check_pairwise_arrays(X, Y, dtype=np.float64)
     weights = check_sample_weight(weights, Y, dtype=np.float64)
+    if weights.sum() <= 0:
+        raise ValueError("weights must have a positive sum.")
     if not (sparse.issparse(X) or sparse.issparse(Y)):
         X, Y = X - X[0], Y - X[0]
     k, a, b = make_kernel(kernel, gamma, X), Cloud.of(X), Cloud.of(Y)

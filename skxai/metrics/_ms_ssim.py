@@ -53,6 +53,16 @@ def ms_ssim(
             f"a and b must be single images of one shape, but have shapes {a.shape} "
             f"and {b.shape}."
         )
+    for image in a, b:
+        if (
+            image.dtype.kind in "iu"
+            and int(image.max()) - int(image.min()) > data_range
+        ):
+            raise ValueError(
+                f"An image runs from {image.min()} to {image.max()}, which is more "
+                f"than data_range={data_range}. Put both images on one scale, and "
+                "pass its range."
+            )
     layout = ImageLayout.of(a[None], None, channel_axis)
     x, y = (
         np.divide(layout.to_last(layout.images(image[None])), data_range, dtype=float)

@@ -1,24 +1,23 @@
 """How specific the training rows are that an explainer retrieves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy
 from numbers import Integral, Real
 from typing import Any
 
-import narwhals as nw
 import numpy as np
-from scipy import sparse
 from sklearn.utils import check_random_state
-from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import check_is_fitted
 
 from .._models.wrappers import find_explainer
 from .._results.display import materialise
-from .._utils.rows import is_frame, n_rows, take
+from .._utils.rows import as_rows, n_rows, take
 from .._utils.sklearn_private import Interval, validate_params
 from .._utils.typing import Array, Estimator, Rows
+from ._perturbation import Perturbation
 
 _COUNT = [Interval(Integral, 1, None, closed="left")]
+_ROWS_FOR_SPREAD = 300
 
 
 @validate_params(
@@ -58,9 +57,11 @@ def hit_rate(
     n_queries : int, default=300
         The most training rows to draw.
     noise : float, default=0.01
-        The default perturbation. Floating-point columns get Gaussian noise of this
-        many of their standard deviations, sparse rows on their stored entries only.
-        Texts lose this share of their words, and one at least.
+        The default perturbation. Numbers get Gaussian noise of this many of their
+        column's or pixel's standard deviations, sparse rows on their stored entries
+        only. Integers, booleans and dates are then rounded at random to values that
+        the data holds. This share of a category's cells is drawn again. Texts lose
+        this share of their words, and one at least.
     perturb : callable, optional
         Maps the drawn rows to their perturbed copies, in place of `noise`.
     random_state : int, RandomState or None, default=0
@@ -83,9 +84,25 @@ def hit_rate(
     explainer, _ = find_explainer(explainer, None)
     check_is_fitted(explainer)
     rng = check_random_state(random_state)
-    sources = rng.permutation(n_rows(explainer.X_train_))[:n_queries]
-    rows = materialise(take(explainer.X_train_, sources))
-    queries = perturb(rows) if perturb else _jitter(rows, noise, rng)
+    order = rng.permutation(n_rows(explainer.X_train_))
+    sources = order[:n_queries]
+    if perturb is None and noise:
+        drawn = order[: max(n_queries, _ROWS_FOR_SPREAD)]
+        add_noise = Perturbation(noise, rng)
+        rows = add_noise(materialise(take(explainer.X_train_, drawn)))
+        queries = take(rows, slice(n_queries))
+        if not add_noise.is_possible:
+            raise ValueError(
+                "noise cannot change these training rows, which are all alike or are "
+                "single words. Pass a function that changes them as perturb."
+            )
+    else:
+        queries = materialise(take(explainer.X_train_, sources))
+        queries = as_rows(perturb(queries)) if perturb else queries
+        if n_rows(queries) != len(sources):
+            raise ValueError(
+                f"perturb turned {len(sources)} rows into {n_rows(queries)}."
+            )
     return float((_supporters(explainer, queries, k) == sources[:, None]).any(1).mean())
 
 
@@ -130,36 +147,3 @@ def _supporters(explainer: Estimator, X: Rows, k: int) -> Array:
     """Return each query's top `k` rows, with -1 for those that do not support it."""
     why = copy(explainer).set_params(top_k=k).explain(X)
     return np.where(why.scores > 0, why.indices, -1)
-
-
-def _jitter(X: Rows, noise: float, rng: np.random.RandomState) -> Rows:
-    if isinstance(X, Mapping):
-        return {key: _jitter(field, noise, rng) for key, field in X.items()}
-    if sparse.issparse(X):
-        X = X.astype(np.float64)
-        spread = np.sqrt(mean_variance_axis(X, axis=0)[1])
-        X.data += noise * spread[X.indices] * rng.normal(size=X.nnz)
-        return X
-    if is_frame(X):
-        frame = nw.from_native(X)
-        return frame.with_columns(
-            frame.get_column(name)
-            + _noise(frame.get_column(name).to_numpy(), noise, rng)
-            for name, dtype in frame.schema.items()
-            if dtype.is_float()
-        ).to_native()
-    if isinstance(next(iter(X)), str):
-        return [_drop_words(text.split(), noise, rng) for text in X]
-    if isinstance(X, np.ndarray) and X.dtype.kind == "f":
-        return X + _noise(X, noise, rng)
-    return X
-
-
-def _noise(X: Array, noise: float, rng: np.random.RandomState) -> Array:
-    spread = np.ma.masked_invalid(X).std(axis=0)
-    return (noise * np.ma.filled(spread, 0) * rng.normal(size=X.shape)).astype(X.dtype)
-
-
-def _drop_words(words: list[str], share: float, rng: np.random.RandomState) -> str:
-    n_kept = max(1, len(words) - max(1, round(share * len(words))))
-    return " ".join(words[i] for i in sorted(rng.permutation(len(words))[:n_kept]))
