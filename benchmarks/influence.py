@@ -54,7 +54,7 @@ def adult(data):
 
 def margins(model, queries, labels):
     adapter, inputs = adapt(model, queries, None)
-    return adapter.margin(inputs, labels)
+    return adapter.outputs(inputs, labels[:, None], "margin")[:, 0]
 
 
 def margins_without(model, X, y, rows, queries, labels):

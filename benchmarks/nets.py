@@ -7,7 +7,7 @@ from skorch import NeuralNetClassifier
 from skorch.callbacks import LRScheduler
 from torch import nn
 
-from skxai._models.base import log_odds
+from skxai._models.links import log_odds
 from skxai.callbacks import RecordCheckpoints
 
 

@@ -26,7 +26,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from skxai import KSDExplainer
 from skxai._models import adapt
-from skxai._models.gradients import gradient_source
+from skxai._models.features import gradient_source
 from skxai._models.gradients.table import TableEmbedding, typical_differences
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

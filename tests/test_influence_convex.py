@@ -405,7 +405,7 @@ def test_sample_weight_reaches_the_end_of_a_pipeline():
 
 def test_refusals():
     with pytest.raises(
-        ValueError, match=r"not support KNeighborsClassifier.*Ridge.*SVC"
+        ValueError, match=r"not support KNeighborsClassifier. KSDExplainer"
     ):
         InfluenceExplainer(KNeighborsClassifier()).fit(*blobs())
     with pytest.raises(ValueError, match="fit every row exactly"):

@@ -121,7 +121,8 @@ def test_early_stopping_rows_get_no_influence(estimator):
 def test_unseeded_validation_split_is_reported():
     model = ensemble.GradientBoostingClassifier(n_estimators=2, n_iter_no_change=2)
     with pytest.warns(UserWarning, match="integer random_state"):
-        InfluenceExplainer(model).fit(X, labels)
+        InfluenceExplainer(clone(model).fit(X, labels)).fit(X, labels)
+    assert (~InfluenceExplainer(model).fit_transform(X, labels).any(axis=0)).sum() == 30
 
 
 @each([FORESTS[2], BOOSTERS[0], BOOSTERS[3]])

@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 from skxai import KSDExplainer
 from skxai._models import adapt
-from skxai._models.gradients import gradient_source
+from skxai._models.features import gradient_source
 
 X, y = blobs()
 X = X.astype(np.float32)

@@ -18,7 +18,12 @@ import skxai
 FOLDERS = sorted((Path(__file__).parent / "saved").glob("format_*"))
 FILES = [file for folder in FOLDERS for file in sorted(folder.glob("*.joblib"))]
 #: Methods that have been corrected since. The changelog names each.
-CORRECTED = {"lime_first_output", "lime_frame", "lime_table"}
+CORRECTED = {
+    "influence_undersampled",
+    "lime_first_output",
+    "lime_frame",
+    "lime_table",
+}
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.InconsistentVersionWarning"

@@ -4,7 +4,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from sklearn.base import (
@@ -12,21 +12,18 @@ from sklearn.base import (
 )
 from sklearn.utils.validation import check_is_fitted
 
-from .._models import Model
-from .._models.wrappers import (
-    is_fitted,
-    weight_params,
-)
+from .._models.compose.pipeline import weight_params
+from .._models.compose.recording import fit_on_record
+from .._models.copying import is_fitted
 from .._results import ExampleExplanation
-from .._utils.blocks import join_blocks, rows_that_fit
+from .._utils.blocks import join_blocks
 from .._utils.rows import as_rows, is_dataset, n_rows, not_empty, spaced, take
 from .._utils.sklearn_private import (
     Interval,
     check_sample_weight,
-    fit_context,
 )
-from .._utils.topk import TopK
-from .._utils.typing import Array, Rows
+from .._utils.topk import TopK, check_finite
+from .._utils.typing import Array, Estimator, Rows
 from .explainer import BaseExplainer
 
 T = TypeVar("T")
@@ -42,14 +39,8 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     }
     #: Whether a negative score means that the row opposes the prediction.
     _has_opposing = True
-    #: Whether `_fit` found proof that the model was trained on its rows.
-    _rows_are_verified = False
     top_k: int
     units_: str
-
-    @abstractmethod
-    def _fit(self, inputs: Rows, targets: Array) -> None:
-        """Prepare to score the training rows, given as `_model` takes them."""
 
     @abstractmethod
     def _score_tiles(
@@ -58,15 +49,15 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         """Return the targets explained, and their scores for runs of training rows."""
 
     @property
-    def _query_bytes(self) -> float:
-        """The memory that `_score_tiles` needs for each query."""
-        return 0
+    @abstractmethod
+    def _block_size(self) -> int:
+        """The number of queries to give `_score_tiles` at once."""
 
     @abstractmethod
     def mislabel_scores(self) -> Array:
         """Return one score for each training row. Higher is more suspect."""
 
-    @fit_context(prefer_skip_nested_validation=False)
+    @abstractmethod
     def fit(self, X: Rows, y: Rows = None) -> Self:
         """Take in the training rows, and train the estimator if it is not fitted.
 
@@ -81,9 +72,9 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         -------
         self
         """
-        return self._fit_rows(X, y, None)
 
-    def _fit_rows(self, X: Rows, y: Rows, sample_weight: Rows) -> Self:
+    def _read_training(self, X: Rows, y: Rows, sample_weight: Rows = None) -> Rows:
+        """Keep the model, rows, labels and weights. Return the model's inputs."""
         X = as_rows(X)
         if y is None and not is_dataset(X):
             raise ValueError(
@@ -93,52 +84,57 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
         self._keep_rows(X)
         inputs = self._adapt(X)
-        self._check_model(self._model)
-        targets = self._encode(self._model.labels_in(inputs) if y is None else y, X)
-        self.y_train_ = self._model.decode(targets)
-        self._sample_weight = None
+        self._check_model()
+        y = self._model.labels_in(inputs) if y is None else y
+        self.y_train_ = self._model.targets.training_labels(y)
+        self._n_features_out = len(self._encode(self.y_train_, X))
+        self.sample_weight_ = None
         if sample_weight is not None:
-            self._sample_weight = check_sample_weight(
+            self.sample_weight_ = check_sample_weight(
                 sample_weight,
-                targets,
+                self.y_train_,
                 dtype=np.float64,
                 copy=True,
                 ensure_non_negative=True,
             )
-        self._take_in()
-        self._build(inputs, targets)
-        may_differ = not self._rows_are_verified and is_fitted(self.estimator)
-        if may_differ and self._is_at_chance(inputs, targets):
-            self._doubts.append(
-                f"The fitted {self._model.name} does no better than chance on the rows "
-                "given to fit. Are they prepared as its training rows were? A fitted "
-                "model belongs inside the explainer together with its preprocessing."
+        return inputs
+
+    def _train(
+        self, estimator: Estimator, X: Rows, y: Rows, **params: Any
+    ) -> Estimator:
+        return fit_on_record(estimator, self._seed, X, y, **params)
+
+    def _end_fit(self, inputs: Rows, doubt: str = "", is_checked: bool = False) -> Self:
+        """Warn, once, of any reason to distrust the scores.
+
+        `is_checked` says that other rows than the training set would raise a `doubt`.
+        """
+        may_differ = (doubt or not is_checked) and is_fitted(self.estimator)
+        if may_differ and self._is_at_chance(inputs, self._model.encode(self.y_train_)):
+            doubt += (
+                f" The fitted {self._model.name} does no better than chance on the "
+                "rows given to fit. Are they prepared as its training rows were? A "
+                "fitted model belongs inside the explainer with its preprocessing."
             )
-        if any(self._doubts):
-            warnings.warn(" ".join(filter(None, self._doubts)), stacklevel=4)
+        if doubt:
+            warnings.warn(doubt.strip(), stacklevel=4)
         self._is_fitted = True
         return self
 
-    def _take_in(self) -> None:
-        """Copy whatever else the parameters point to, as it may change or vanish."""
+    def _reopen(self) -> Rows:
+        """Adapt a loaded model, and return its inputs."""
+        self._n_features_out = len(self.y_train_)
+        return self._adapt(self.X_train_)
 
-    def _build(self, inputs: Rows, targets: Array) -> None:
-        self._n_features_out = len(targets)
-        # Reasons to distrust the result, gathered so that the user is warned once.
-        self._doubts: list[str] = []
-        self._fit(inputs, targets)
-
-    def _rebuild(self) -> None:
-        inputs = self._adapt(self.X_train_)
-        self._build(inputs, self._model.encode(self.y_train_))
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        if version == 1 and "_sample_weight" in state:
+            state["sample_weight_"] = state.pop("_sample_weight")
+        return super()._migrate(state, version)
 
     def _is_at_chance(self, inputs: Rows, targets: Array) -> bool:
         rows = np.argsort(targets, kind="stable")[spaced(len(targets), _CHANCE_ROWS)]
         sample = take(inputs, rows), targets[rows]
         return self._cached(lambda: self._model.is_at_chance(*sample), "chance", sample)
-
-    def _check_model(self, model: Model) -> None:
-        """Refuse a model that this method cannot explain."""
 
     def _encode(self, y: Rows, X: Rows) -> Array:
         targets = self._model.encode(y)
@@ -164,8 +160,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         title: str,
     ) -> Iterator[T]:
         """Run ``function(inputs, targets)`` on blocks of rows."""
-        size = min(512, rows_that_fit(self._query_bytes))
-        return self._map(function, inputs, targets, size=size, title=title)
+        return self._map(function, inputs, targets, size=self._block_size, title=title)
 
     def transform(self, X: Rows, y: Rows = None) -> Array:
         """Score every training row for every query. Positive means support.
@@ -187,9 +182,8 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         return join_blocks(blocks, n_rows(inputs), axis=0)
 
     def _all_scores(self, inputs: Rows, targets: Array | None) -> Array:
-        return join_blocks(
-            self._score_tiles(inputs, targets)[1], self._n_features_out, axis=1
-        )
+        tiles = map(check_finite, self._score_tiles(inputs, targets)[1])
+        return join_blocks(tiles, self._n_features_out, axis=1)
 
     def explain(self, X: Rows, y: Rows = None) -> ExampleExplanation:
         """Find the `top_k` training rows behind each prediction.
@@ -211,7 +205,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         fields["labels"] = self._model.decode(fields["labels"])
         return ExampleExplanation._from_training(
             self.X_train_,
-            self.y_train_,
+            self._model.targets.column(self.y_train_),
             queries=as_rows(X),
             units=self.units_,
             **fields,

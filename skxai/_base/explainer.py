@@ -13,9 +13,9 @@ from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._models import adapt
-from .._models.wrappers import (
+from .._models.compose.pipeline import find_explainer
+from .._models.copying import (
     check_trainable,
-    find_explainer,
     is_fitted,
     is_function,
     portable,
@@ -27,7 +27,7 @@ from .._utils.blocks import check_fits
 from .._utils.cache import cached, key_of
 from .._utils.parallel import map_blocks
 from .._utils.pickling import Storable, with_attributes
-from .._utils.rows import as_rows, glimpse, is_dataset, n_rows, not_empty, take
+from .._utils.rows import as_rows, glimpse, is_dataset, n_rows, not_empty
 from .._utils.sklearn_private import HasMethods, Interval
 from .._utils.typing import Estimator, Rows
 
@@ -40,7 +40,6 @@ _STORED = {
     "_is_fitted",
     "_metadata_request",
     "_row_shape",
-    "_sample_weight",
     "_seed",
     "_sklearn_output_config",
 }
@@ -91,10 +90,13 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         "batch_size": [Interval(Integral, 1, None, closed="left"), None],
         "memory": [str, Path, HasMethods("cache"), None],
         "n_jobs": [Integral, None],
+        "output_index": [Interval(Integral, 0, None, closed="left"), None],
         "random_state": ["random_state"],
         "verbose": ["verbose"],
     }
+    _added_in_format: dict[int, dict[str, Any]] = {2: {"output_index": None}}
     estimator: Estimator
+    output_index: int | None
     batch_size: int | None
     memory: Any = None
     n_jobs: int | None
@@ -183,7 +185,12 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
             self.estimator_ = snapshot(self.estimator)
         else:
             check_trainable(self.estimator)
-            self.estimator_ = clone(thaw(self.estimator)).fit(X, y, **fit_params)
+            self.estimator_ = self._train(thaw(self.estimator), X, y, **fit_params)
+
+    def _train(
+        self, estimator: Estimator, X: Rows, y: Rows, **params: Any
+    ) -> Estimator:
+        return clone(estimator).fit(X, y, **params)
 
     def _keep_rows(self, X: Rows) -> None:
         """Set `X_train_` without copying data. A frame's later columns stay out."""
@@ -192,16 +199,23 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
 
     def _adapt(self, X: Rows) -> Rows:
         """Set `_model`, and return `X` as its last step gets it."""
-        self._model, inputs = adapt(self.estimator_, not_empty(X), self.batch_size)
-        self._probe = take(inputs, slice(2))
+        self._model, inputs = adapt(
+            self.estimator_, not_empty(X), self.batch_size, self.output_index
+        )
         self._identify_model()
         return inputs
+
+    def _check_model(self) -> None:
+        """Refuse a model whose outputs are ambiguous, or not what its adapter reads."""
+        self._model.targets.check_choice()
+        if fault := self._model.find_fault():
+            raise ValueError(fault)
 
     def _identify_model(self) -> None:
         """Hash what every cached result depends on."""
         self._model_key = None
         if self.memory is not None and self.estimator_ is not None:
-            model = self._model.identity(self._probe)
+            model = self._model.identity()
             layer = self._fitted_params.get("layer")
             self._model_key = key_of(model, self.X_train_, layer, self._seed)
 

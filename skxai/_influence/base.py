@@ -1,5 +1,6 @@
 """What the explainers that are judged by retraining have in common."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from numbers import Integral
 
@@ -8,12 +9,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
 from .._models import Model
-from .._models.layers import LayerChoice, is_network, network
+from .._models.capabilities import HasLayers, alternative
+from .._models.layers import LayerChoice, Network
+from .._models.training import Training
 from .._utils.sklearn_private import Interval
+from .._utils.topk import check_finite
 from .._utils.typing import Array, Rows
 from ..metrics import linear_datamodeling_score
+from .build import EngineBuilder
 from .engine import Engine
-from .gradients import TrainingGradients
 
 
 class RetrainingExplainer(ExampleExplainer):
@@ -23,57 +27,60 @@ class RetrainingExplainer(ExampleExplainer):
         "n_subsets": [Interval(Integral, 3, None, closed="left")],
     }
     n_subsets: int
+    target: str = "output"
     _engine: Engine
 
-    def _set_engine(self, engine: Engine) -> None:
-        self._engine, self.units_ = engine, engine.units
-        self._doubts.append(engine.doubt)
-        self._rows_are_verified = engine.verifies_rows and not engine.doubt
+    @abstractmethod
+    def _leaf_engine(self, model: Model, training: Training, target: str) -> Engine:
+        """Return the engine of a model that holds no other."""
 
-    def _weights(self, model: Model, targets: Array) -> Array:
-        """Return each row's weight in training, which is 0 if it was held out."""
-        weights = (
-            np.ones(len(targets))
-            if self._sample_weight is None
-            else self._sample_weight
-        )
-        mask = model.trained_rows(targets)
-        if mask is not None:
-            return weights * mask
-        self._doubts.append(
-            f"{model.name} held out rows for validation that cannot be told from the "
-            "rest, so every row is scored as if it was trained on. Give the split an "
-            "integer random_state, and pass fit the whole training set."
-        )
-        return weights
+    def _describe(self, leaves: list[Engine]) -> None:
+        """Set the fitted attributes that come from those engines."""
+        if layers := [name for leaf in leaves for name in leaf.layers]:
+            self.layers_ = list(dict.fromkeys(layers))
 
     @property
-    def _query_bytes(self) -> float:
-        return self._engine.query_bytes
+    def _training_weights(self) -> Array:
+        weights = self.sample_weight_
+        return np.ones(len(self.y_train_)) if weights is None else weights
 
-    def _gradients(
-        self,
-        model: Model,
-        inputs: Rows,
-        targets: Array,
-        weights: Array,
-        layers: LayerChoice,
-    ) -> TrainingGradients:
-        net = network(model, inputs, layers)
-        self.layers_ = net.names
-        return TrainingGradients(net, inputs, targets, weights)
+    def _make_engine(self, inputs: Rows, *, is_lenient: bool = False) -> Engine:
+        builder = EngineBuilder(self._leaf_engine, is_lenient=is_lenient)
+        engine = builder.build(
+            self._model,
+            self.X_train_,
+            inputs,
+            self.y_train_,
+            self._training_weights,
+            self.target,
+        )
+        self.units_ = engine.units
+        self._describe(builder.leaves)
+        return engine
 
-    def _check_model(self, model: Model) -> None:
-        if not is_network(model):
+    def _rebuild(self) -> None:
+        self._engine = self._make_engine(self._reopen(), is_lenient=True)
+
+    def _check_network(self) -> None:
+        """Refuse a model that is not one network."""
+        if not isinstance(self._model, HasLayers):
             raise ValueError(
-                f"{type(self).__name__} does not support {model.name}. It supports "
-                "skorch nets, MLPClassifier, MLPRegressor, LogisticRegression, "
-                "LinearRegression and Ridge."
+                f"{type(self).__name__} does not support {self._model.name}, which is "
+                f"no neural network. {alternative(self._model)}"
             )
 
+    def _network(
+        self, model: Model, training: Training, layers: LayerChoice
+    ) -> Network:
+        assert isinstance(model, HasLayers)
+        return model.network(training.inputs, layers)
+
+    @property
+    def _block_size(self) -> int:
+        return self._engine.block_size
+
     def _check_targets(self, targets: Array | None) -> None:
-        on_loss = getattr(self, "target", None) == "loss"
-        if targets is None and on_loss and not self._model.is_classifier:
+        if targets is None and self.target == "loss" and not self._model.is_classifier:
             raise ValueError('For a regressor, target="loss" needs the queries\' y.')
 
     def _score_tiles(
@@ -93,7 +100,7 @@ class RetrainingExplainer(ExampleExplainer):
         ndarray of shape (n_training_rows,)
         """
         check_is_fitted(self)
-        return self._engine.self_influence()
+        return check_finite(self._engine.self_influence())
 
     def mislabel_scores(self) -> Array:
         """Rank the training rows by how badly they would be fitted if left out.
@@ -107,7 +114,7 @@ class RetrainingExplainer(ExampleExplainer):
             Higher is more suspect.
         """
         check_is_fitted(self)
-        return self._engine.mislabel_scores()
+        return check_finite(self._engine.mislabel_scores())
 
     def score(self, X: Rows, y: Rows = None) -> float:
         """Measure how well the scores predict real retraining.

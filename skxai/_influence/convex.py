@@ -18,12 +18,12 @@ import numpy as np
 
 from .._kernels import inner
 from .._models import Model
-from .._models.convex import Objective, convex_model
-from .._models.convex.linear import LinearFeatures
+from .._models.objective import ConvexModel, Objective
+from .._models.training import other_rows
 from .._utils.blocks import check_fits, tiles
 from .._utils.rows import dense
 from .._utils.typing import Array, Matrix, Rows
-from .engine import Engine, other_rows
+from .engine import Engine
 from .hessian import InverseHessian, Leverage, apply, invert, times, transposed
 from .iterative import SolverOptions
 
@@ -102,9 +102,8 @@ class ConvexEngine(Engine):
     def __init__(
         self,
         model: Model,
-        inputs: Rows,
+        convex: ConvexModel,
         targets: Array,
-        weights: Array,
         *,
         target: str,
         leverage: bool,
@@ -112,7 +111,7 @@ class ConvexEngine(Engine):
         seed: int,
     ) -> None:
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
-        self._convex = convex_model(model, inputs, targets, weights)
+        self._convex = convex
         self._parts: list[_Removals] = []
         for objective in self._convex.objectives:
             if not (
@@ -171,11 +170,7 @@ class ConvexEngine(Engine):
     ) -> tuple[Array, Iterator[Array]]:
         features, outputs = self._forward(self._model.numeric(inputs))
         if targets is None:
-            targets = (
-                self._model.predict(inputs)
-                if self._convex.link == "votes"
-                else self._convex.predict(outputs)
-            )
+            targets = self._model.predict(inputs)
         if self._on_loss:
             return targets, self._loss_tiles(
                 features, outputs, self._convex.labels(targets)
@@ -240,6 +235,24 @@ class ConvexEngine(Engine):
         )
         return change[..., 0] if change.shape[-1] == 1 else change.sum(axis=-1)
 
+    def outputs(self, inputs: Rows) -> Array:
+        return self._forward(self._model.numeric(inputs))[1]
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        return self._convex.respond(outputs, method)
+
+    def left_out(self) -> Array:
+        return np.hstack([part.left_out for part in self._parts])
+
+    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+        width = self._columns[0].stop
+        part = self._parts[output // width]
+        features = part.objective.features(self._model.numeric(inputs))
+        if pooling is not None:
+            features = pooling @ features
+        directions = np.tile(-np.eye(width)[output % width], (features.shape[0], 1))
+        return part.steps(part.responses(features, directions), slice(None))
+
     def self_influence(self) -> Array:
         outputs = np.hstack([part.objective.outputs for part in self._parts])
         steps = np.hstack([part.own_step for part in self._parts])
@@ -249,7 +262,7 @@ class ConvexEngine(Engine):
         return self._through_link(explained, -(directions * steps).sum(axis=1))
 
     def mislabel_scores(self) -> Array:
-        left_out = np.hstack([part.left_out for part in self._parts])
+        left_out = self.left_out()
         if self._convex.codes is None:
             return self._loss.value(left_out, self._targets[:, None])[:, 0]
         return -self._convex.explained(left_out, self._targets)[0]
@@ -259,8 +272,6 @@ class ConvexEngine(Engine):
         check_fits("The result", (len(rows), size), "Ask about fewer rows.")
         for part in self._parts:
             features = part.objective.features
-            if not isinstance(features, LinearFeatures):
-                return super().parameter_influence(rows)
             steps = part.responses(part.objective.design[rows], part.forces[rows])
             if part.shares is not None:
                 steps = steps + part.penalty_step * part.shares[rows]

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from .._kernels import inner, paired_inner
-from .._models.layers import Lookup, Network, Outer, prefers_factors
+from .._models.layers import Lookup, Network, Outer, Pass, prefers_factors
 from .._models.losses import Softmax
 from .._utils.blocks import rows_that_fit, runs
 from .._utils.rows import dense, spaced, take
@@ -208,7 +208,8 @@ class GaussNewton(Curvature):
         if is_exact:
             check_exact_size(size, 'solver="kfac", or fewer layers')
         self._held: list[list[Outer]] | None = None
-        n_roots = len(network.model.classes) if network.model.is_classifier else 1
+        model = network.model
+        n_roots = model.n_outputs * (len(model.classes) if model.is_classifier else 1)
         if (
             not is_exact
             and training.is_held
@@ -250,24 +251,12 @@ class GaussNewton(Curvature):
             return
         training = self._training
         for rows, run in with_rows(training.network, training.inputs):
-            targets, outputs = training.targets[rows], run.outputs
-            # The loss's slope over the error gives a regressor's curvature, and any
-            # weight that the criterion puts on a class.
-            is_classifier = outputs.shape[1] > 1
-            error = (
-                -np.expm1(outputs[np.arange(len(targets)), targets])
-                if is_classifier
-                else np.abs(outputs[:, 0] - targets)
-            )
-            ratio = row_forces(run, targets)[1] / np.maximum(error, 1e-300)
-            scale = np.sqrt(training.weights[rows] * np.where(error > 1e-9, ratio, 1))
-            root = (
-                Softmax().root(outputs, outputs)
-                if is_classifier
-                else np.ones((len(outputs), 1, 1))
-            )
-            for column in np.moveaxis(root, 2, 0):
-                yield list(run.blocks(run.seed(column * scale[:, None])))
+            targets, weights = training.targets[rows], training.weights[rows]
+            if targets.ndim == 1:
+                yield from _root_columns(run, targets, weights)
+            else:  # the loss is a sum over the outputs
+                for output, own in enumerate(targets.T):
+                    yield from _root_columns(run.at_output(output), own, weights)
 
     def _product(self, V: Array) -> Array:
         vectors = [np.ascontiguousarray(V[layer].T) for layer in self._layers]
@@ -295,6 +284,22 @@ class GaussNewton(Curvature):
         pieces = runs(len(blocks[0]), rows_that_fit(64 * len(self._ridge)))
         flats = (_concatenated(block.take(rows) for block in blocks) for rows in pieces)
         return np.concatenate([paired_inner(flat, self._solve(flat)) for flat in flats])
+
+
+def _root_columns(run: Pass, targets: Array, weights: Array) -> Iterator[list[Outer]]:
+    outputs, is_classifier = run.outputs, run.outputs.shape[1] > 1
+    # The loss's slope over the error gives a regressor's curvature, and any weight
+    # that the criterion puts on a class.
+    if is_classifier:
+        targets = targets.astype(np.intp)
+        error = -np.expm1(outputs[np.arange(len(targets)), targets])
+        root = Softmax().root(outputs, outputs)
+    else:
+        error, root = np.abs(outputs[:, 0] - targets), np.ones((len(outputs), 1, 1))
+    ratio = row_forces(run, targets)[1] / np.maximum(error, 1e-300)
+    scale = np.sqrt(weights * np.where(error > 1e-9, ratio, 1))
+    for column in np.moveaxis(root, 2, 0):
+        yield list(run.blocks(run.seed(column * scale[:, None])))
 
 
 def _concatenated(blocks: Iterable[Outer]) -> Array:

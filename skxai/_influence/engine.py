@@ -1,21 +1,52 @@
 """What each way of computing influence provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from .._models import Model
+from .._utils.blocks import rows_that_fit
 from .._utils.typing import Array, Rows
+
+RANKING_ONLY = "for ranking only"
 
 
 class Engine(ABC):
-    """Scores training rows for one kind of model. Positive supports."""
+    """Scores training rows for one kind of model. Positive supports.
+
+    Its *outputs* are the (queries, K) raw numbers that a row's removal moves, such as
+    margins. A wrapper's engine is built from its parts' outputs and `effects`.
+    """
 
     units: str
+    #: How `effects` fall short of real refits, for the units of a wrapper's scores.
+    caveats: tuple[str, ...] = ()
+    #: Whether its probabilities can be 0 or 1, where log-odds are infinite.
+    reaches_certainty = False
     #: Any reason to distrust the scores, which `fit` passes on as a warning.
     doubt = ""
     #: Whether it can tell the training rows from others.
     verifies_rows = True
-    #: The memory that `scores` needs for each query.
+    #: The memory that `scores` needs for each query, and the most to give it at once.
     query_bytes: float = 0
+    max_queries = 512
+    #: The layers that it uses, of a network.
+    layers: Sequence[str] = ()
+
+    @property
+    def block_size(self) -> int:
+        """The number of queries to give `scores` at once."""
+        return min(self.max_queries, rows_that_fit(self.query_bytes))
+
+    def find_fault(self, model: Model) -> str:
+        """Say how its outputs differ from those of `model` itself, if they do."""
+        outputs = self.outputs(model.probe)
+        faults = (
+            model.compare(self.respond(outputs, m), model.respond(model.probe, m), m)
+            for m in model.methods
+        )
+        return next(filter(None, faults), "")
 
     @abstractmethod
     def scores(
@@ -31,24 +62,43 @@ class Engine(ABC):
     def mislabel_scores(self) -> Array:
         """Return how badly each training row would be fitted without itself."""
 
+    def outputs(self, inputs: Rows) -> Array:
+        """Return the (queries, K) outputs."""
+        raise NotImplementedError
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        """Turn outputs into the columns that the estimator's `method` would give."""
+        raise NotImplementedError
+
+    def left_out(self) -> Array:
+        """Return each training row's outputs, as if it had been left out."""
+        raise NotImplementedError
+
+    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+        """Return one output with each row minus without it, as (queries, rows).
+
+        Given (sums, queries) `pooling`, return those weighted sums over the queries.
+        """
+        raise NotImplementedError
+
+    def all_effects(self, inputs: Rows, n_outputs: int) -> Array:
+        """Return the (K, queries, rows) effects on every output."""
+        return np.array([self.effects(inputs, k) for k in range(n_outputs)])
+
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        """Sum effects over outputs and queries, by (K, sums, queries) weights."""
+        return np.sum(
+            [self.effects(inputs, k, p) for k, p in enumerate(pooling)], axis=0
+        )
+
     def parameter_influence(self, rows: Array) -> Array:
         """Return the parameters with each of `rows`, minus those without it."""
-        raise ValueError(
-            "parameter_influence needs a linear model or a neural network."
-        )
+        raise ValueError("parameter_influence needs a linear model.")
 
     def perturbation_influence(
         self, inputs: Rows, targets: Array, rows: Array, training: Rows
     ) -> Array:
         """Return the queries' gradients by `training`, the inputs at `rows`."""
-        raise ValueError("perturbation_influence needs gradients, which trees lack.")
-
-
-def other_rows(evidence: str, causes: str = "") -> str:
-    """Word the doubt that the model was fitted to the rows given to `fit`."""
-    return (
-        f"{evidence}, so influences will be inexact. Likely causes: {causes}the rows "
-        "given to fit are not those it was trained on (a search passes folds, so give "
-        "it an unfitted model), they are prepared differently, or sample_weight is "
-        "missing."
-    )
+        raise ValueError(
+            "perturbation_influence needs one linear or kernel model, or a network."
+        )

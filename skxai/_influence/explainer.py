@@ -1,6 +1,8 @@
 """The influence-function explainer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -8,11 +10,19 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from .._models import Model, adapt
-from .._models.convex import CONVEX_MODELS
-from .._models.layers.dense import MLPS
-from .._models.trees import BOOSTERS, FORESTS
-from .._models.wrappers import is_net, snapshot
+from .._models.capabilities import (
+    HasBoostedTrees,
+    HasClosedForm,
+    HasForest,
+    HasLayers,
+    HasObjective,
+    alternative,
+)
+from .._models.compose.replay import recover
+from .._models.copying import snapshot
+from .._models.training import Training
 from .._utils.blocks import check_fits
+from .._utils.cache import key_of
 from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import (
     Interval,
@@ -23,11 +33,13 @@ from .._utils.typing import Array, Estimator, Rows
 from .base import RetrainingExplainer
 from .convex import ConvexEngine
 from .curvature import GaussNewton, Kronecker
+from .engine import RANKING_ONLY, Engine
+from .gradients import TrainingGradients
 from .iterative import SolverOptions
 from .networks import NetworkEngine, Term
+from .outputs import ClosedFormEngine
 from .trees import BoostingEngine, ForestEngine
 
-_SUPPORTED = (*CONVEX_MODELS, *FORESTS, *BOOSTERS, *MLPS)
 _AUTO_EXACT_PARAMETERS = 2000
 
 
@@ -80,6 +92,9 @@ class InfluenceExplainer(RetrainingExplainer):
         The number of rows that `explain` finds for, and against, each query.
     n_subsets : int, default=30
         The number of models that `score` trains.
+    output_index : int, optional
+        Which output or label to explain, of a model with several. `fit` still takes
+        the whole `y`.
     memory : str or joblib.Memory, optional
         Caches those models' outputs, so that a search trains them once for each fold.
     batch_size : int, optional
@@ -154,6 +169,7 @@ class InfluenceExplainer(RetrainingExplainer):
         max_iter: int = 5000,
         top_k: int = 5,
         n_subsets: int = 30,
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -171,6 +187,7 @@ class InfluenceExplainer(RetrainingExplainer):
         self.max_iter = max_iter
         self.top_k = top_k
         self.n_subsets = n_subsets
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
@@ -194,79 +211,92 @@ class InfluenceExplainer(RetrainingExplainer):
         -------
         self
         """
-        return self._fit_rows(X, y, sample_weight)
-
-    def _check_model(self, model: Model) -> None:
-        if not (is_net(model.estimator) or isinstance(model.estimator, _SUPPORTED)):
-            raise ValueError(
-                f"InfluenceExplainer does not support {model.name}. It supports "
-                f"skorch nets, {', '.join(cls.__name__ for cls in _SUPPORTED)}. "
-                "KSDExplainer takes any classifier."
-            )
-
-    def _take_in(self) -> None:
+        inputs = self._read_training(X, y, sample_weight)
         self.copies_ = [snapshot(copy) for copy in self.copies or ()]
+        self._engine = self._make_engine(inputs)
+        return self._end_fit(inputs, self._engine.doubt, self._engine.verifies_rows)
 
-    def _fit(self, inputs: Rows, targets: Array) -> None:
-        model = self._model
+    def _leaf_engine(self, model: Model, training: Training, target: str) -> Engine:
         options = SolverOptions(self.solver, self.damping, self.tol, self.max_iter)
-        if is_net(model.estimator) or isinstance(model.estimator, MLPS):
-            self._set_engine(self._network_engine(inputs, targets, options))
-            return
+        if isinstance(model, HasLayers) and not isinstance(model, HasObjective):
+            return self._network_engine(model, training, target, options)
         if self.solver == "kfac" or self.layers is not None or self.copies is not None:
             raise ValueError(
                 'solver="kfac", layers and copies are for neural networks, not for '
                 f"{model.name}."
             )
-        rows = model, inputs, targets, self._weights(model, targets)
-        if isinstance(model.estimator, FORESTS):
-            self._set_engine(ForestEngine(*rows, target=self.target))
-        elif isinstance(model.estimator, BOOSTERS):
-            self._set_engine(BoostingEngine(*rows, target=self.target))
-        else:
-            self._set_engine(
-                ConvexEngine(
-                    *rows,
-                    target=self.target,
-                    leverage=self.leverage,
-                    options=options,
-                    seed=self._seed,
-                )
+        if isinstance(model, HasObjective):
+            return ConvexEngine(
+                model,
+                model.objective(training),
+                training.targets,
+                target=target,
+                leverage=self.leverage,
+                options=options,
+                seed=self._seed,
             )
+        if isinstance(model, HasClosedForm):
+            return ClosedFormEngine(
+                model, training, target, model.closed_form(training)
+            )
+        rows = model, training.inputs, training.targets, training.weights
+        if isinstance(model, HasForest):
+            return ForestEngine(*rows, target=target)
+        if isinstance(model, HasBoostedTrees):
+            return BoostingEngine(*rows, target=target)
+        raise ValueError(
+            f"InfluenceExplainer does not support {model.name}. {alternative(model)}"
+        )
 
     def _network_engine(
-        self, inputs: Rows, targets: Array, options: SolverOptions
+        self, model: Model, training: Training, target: str, options: SolverOptions
     ) -> NetworkEngine:
-        size = getattr(self._model, "rows_per_batch", None)
-        copies = [adapt(copy, self.X_train_, size) for copy in self.copies_]
+        nets = [
+            (model, training),
+            *map(partial(self._copy, model, training), self.copies_),
+        ]
         terms = []
-        for model, rows in [(self._model, inputs), *copies]:
-            training = self._gradients(
-                model, rows, targets, self._weights(model, targets), self.layers
-            )
-            n_parameters = sum(a * d for a, d in training.network.shapes)
+        for net, own in nets:
+            gradients = TrainingGradients.of(self._network(net, own, self.layers), own)
+            n_parameters = sum(a * d for a, d in gradients.network.shapes)
             is_factored = self.solver == "kfac" or (
                 self.solver == "auto" and n_parameters > _AUTO_EXACT_PARAMETERS
             )
             curvature = (
-                Kronecker(training, self.damping)
+                Kronecker(gradients, self.damping)
                 if is_factored
-                else GaussNewton(training, options)
+                else GaussNewton(gradients, options)
             )
-            terms.append(Term(training, curvature, 1 / (1 + len(copies))))
-        quantity = (
-            "loss"
-            if self.target == "loss"
-            else "log-odds"
-            if self._model.is_classifier
-            else "prediction"
-        )
+            terms.append(Term(gradients, curvature, 1 / len(nets)))
+        output = "log-odds" if model.is_classifier else "prediction"
+        quantity = "loss" if target == "loss" else output
+        caveat = RANKING_ONLY if is_factored else "under damping"
         units = (
-            f"influence on the {quantity}, for ranking only"
-            if is_factored
-            else f"change in {quantity}, under damping"
+            f"{'influence on the' if is_factored else 'change in'} {quantity}, {caveat}"
         )
-        return NetworkEngine(self._model, terms, target=self.target, units=units)
+        engine = NetworkEngine(model, training, terms, target=target, units=units)
+        engine.caveats = (caveat,)
+        return engine
+
+    def _copy(
+        self, model: Model, training: Training, copy: Estimator
+    ) -> tuple[Model, Training]:
+        """Return one of the `copies` of a net, and what it was trained on."""
+        size = getattr(model, "rows_per_batch", None)
+        twin, inputs = adapt(copy, self.X_train_, size, self.output_index)
+        own = recover(
+            twin, self.X_train_, inputs, self.y_train_, self._training_weights
+        )
+        is_alike = key_of(own.sources) == key_of(training.sources)
+        if model is not self._model or not (is_alike and isinstance(twin, HasLayers)):
+            raise ValueError(
+                "copies must be nets outside any wrapper, trained on the same rows as "
+                "the estimator, after any resampling. Or average their transforms."
+            )
+        trained = twin.trained_rows(own.labels)
+        return twin, own if trained is None else replace(
+            own, weights=own.weights * trained
+        )
 
     def _positions(self, rows: Any) -> Array:
         check_is_fitted(self)

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from .._models.base import log_odds_gradient
 from .._models.layers import Network, Outer, Pass
+from .._models.links import log_odds_gradient
+from .._models.training import Training
 from .._utils.blocks import rows_that_fit
 from .._utils.rows import stack
 from .._utils.typing import Array, Matrix, Rows
@@ -33,10 +34,19 @@ def row_forces(run: Pass, targets: Array) -> tuple[Array, Array, Array]:
 
     The third result is the cosine between that seed and the margin's.
     """
-    upward, downhill = margin_seed(run, targets), -run.loss_seed(targets)
+    downhill = -run.loss_seed(targets)
+    if targets.ndim > 1:  # the loss of several outputs, which has no one margin
+        forces = np.linalg.norm(downhill, axis=1)
+        return (
+            downhill / np.maximum(forces, 1e-300)[:, None],
+            forces,
+            np.ones(len(forces)),
+        )
+    upward = margin_seed(run, targets)
     # Raw outputs that are probabilities cannot all rise, so that part has no length.
+    is_shared = upward.shape[1] == run.outputs.shape[1] > 1
     up, down = (
-        s - s.mean(axis=1, keepdims=True) * (s.shape[1] > 1) for s in (upward, downhill)
+        s - s.mean(axis=1, keepdims=True) * is_shared for s in (upward, downhill)
     )
     up_length, down_length = np.linalg.norm(up, axis=1), np.linalg.norm(down, axis=1)
     # A smaller force is rounding error, and so is its direction.
@@ -88,6 +98,13 @@ class TrainingGradients:
         if max(network.positions) == 1 and len(targets) <= rows_that_fit(row_bytes):
             self._held = [batch._replace(blocks=list(batch.blocks)) for batch in self]
             self._held = [_merged(group) for group in _groups(self._held, 2048)]
+
+    @classmethod
+    def of(cls, network: Network, training: Training) -> Self:
+        """Take the gradients of the training loss, over all the outputs."""
+        is_one = network.model.n_outputs == 1
+        targets = training.targets if is_one else training.labels.astype(np.float64)
+        return cls(network, training.inputs, targets, training.weights)
 
     @property
     def is_held(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from .._kernels import inner, paired_inner
-from .._models.convex import Objective
+from .._models.objective import Objective
 from .._utils.blocks import join_blocks, runs
 from .._utils.typing import Array, Matrix
 from .cholesky import check_exact_size, inverse_factor

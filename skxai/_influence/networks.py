@@ -6,14 +6,19 @@ from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_expit, softmax
 
 from .._models import Model
 from .._models.layers import Outer
-from .._utils.rows import dense, stack, take
+from .._models.links import log_odds, per_class
+from .._models.training import Training
+from .._utils.blocks import join_blocks, runs
+from .._utils.rows import dense, n_rows, stack, take
 from .._utils.typing import Array, Rows
 from .curvature import Curvature
 from .engine import Engine
 from .gradients import Flat, Probe, TrainingGradients, joined, margin_seed, with_rows
+from .outputs import diagonal
 
 
 class Term(NamedTuple):
@@ -30,13 +35,20 @@ class NetworkEngine(Engine):
     verifies_rows = False
 
     def __init__(
-        self, model: Model, terms: Sequence[Term], *, target: str, units: str
+        self,
+        model: Model,
+        training: Training,
+        terms: Sequence[Term],
+        *,
+        target: str,
+        units: str,
     ) -> None:
-        self._model, self._terms = model, terms
+        self._model, self._training, self._terms = model, training, terms
         self._on_loss, self.units = target == "loss", units
         network, curvature = terms[0].training.network, terms[0].curvature
         if any(term.training.network.shapes != network.shapes for term in terms):
             raise ValueError("The copies of the net must all have the same layers.")
+        self.layers = network.names
         self.query_bytes = len(terms) * curvature.query_bytes(network)
         if network.skipped:
             self.doubt = (
@@ -94,7 +106,47 @@ class NetworkEngine(Engine):
         assert targets is not None
         return targets, (reduce(iadd, tiles) for tiles in zip(*streams, strict=True))
 
+    def outputs(self, inputs: Rows) -> Array:
+        """Return each class's log-odds (of two, the second's), or the prediction."""
+        passes = self._terms[0].training.network.passes(inputs)
+        outputs = stack([run.outputs for run in passes]).astype(np.float64)
+        if not self._model.is_classifier:
+            return outputs
+        classes = (np.full(len(outputs), k) for k in self._classes)
+        return np.column_stack([log_odds(outputs, k) for k in classes])
+
+    @property
+    def _classes(self) -> range:
+        n = len(self._model.classes) if self._model.is_classifier else 1
+        return range(n == 2, n)
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        if method == "predict":
+            return outputs
+        logits = log_expit(outputs) if outputs.shape[1] > 1 else per_class(outputs)
+        return softmax(logits, axis=1)
+
+    def left_out(self) -> Array:
+        return self.outputs(self._training.inputs)
+
+    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+        n, blocks = len(self._training.targets), []
+        for run in runs(n_rows(inputs), self.block_size):
+            targets = np.full(run.stop - run.start, self._classes[output])
+            scores = join_blocks(self.scores(take(inputs, run), targets)[1], n, axis=1)
+            blocks.append(scores if pooling is None else pooling[:, run] @ scores)
+        return stack(blocks) if pooling is None else np.sum(blocks, axis=0)
+
+    def find_fault(self, model: Model) -> str:
+        if self._terms[0].training.network.model is not model:
+            return ""  # a checkpoint or a copy has outputs of its own
+        method = model.methods[-1]
+        found = self.respond(self.outputs(model.probe), method)
+        return model.compare(found, model.respond(model.probe, method), method)
+
     def self_influence(self) -> Array:
+        if self._model.n_outputs > 1:
+            return diagonal(self, self._training.inputs, self._training.targets)
         total = np.zeros(len(self._terms[0].training.targets))
         for term in self._terms:
             for batch in term.training:
@@ -108,12 +160,15 @@ class NetworkEngine(Engine):
 
     def mislabel_scores(self) -> Array:
         # Self-influence finds fewer wrong labels than this, unless a net fits them all.
-        misfits = []
+        misfits, targets = [], self._training.targets
         for training, *_ in self._terms:
-            margins = training.network.model.margin(training.inputs, training.targets)
-            is_classifier = self._model.is_classifier
+            outputs = stack(
+                [r.outputs for r in training.network.passes(training.inputs)]
+            )
             misfits.append(
-                -margins if is_classifier else np.square(margins - training.targets)
+                -log_odds(outputs, targets)
+                if self._model.is_classifier
+                else np.square(outputs[:, 0] - targets)
             )
         return np.mean(misfits, axis=0)
 

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
 from .._kernels import inner, paired_inner
-from .._models.base import log_odds
-from .._models.layers import Network, network
+from .._models import Model
+from .._models.layers import Network
+from .._models.links import log_odds
 from .._models.losses import Loss, Softmax, Squared
+from .._models.training import Training
 from .._utils.blocks import tiles
 from .._utils.rows import stack
-from .._utils.sklearn_private import Interval
+from .._utils.sklearn_private import Interval, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .base import RetrainingExplainer
 from .engine import Engine
@@ -30,7 +32,14 @@ def _last_layer(net: Network, inputs: Rows) -> tuple[Matrix, Array]:
     return stack(features), stack(outputs)
 
 
-def _refit(X: Matrix, labels: Array, shares: Array, loss: Loss, alpha: float) -> Array:
+def _refit(
+    X: Matrix,
+    labels: Array,
+    shares: Array,
+    loss: Loss,
+    alpha: float,
+    start: Array | None,
+) -> Array:
     """Minimise the weighted loss plus `alpha` times the squared weights."""
     shape = X.shape[1], labels.shape[1]
 
@@ -49,7 +58,8 @@ def _refit(X: Matrix, labels: Array, shares: Array, loss: Loss, alpha: float) ->
         return 2 * np.ravel(X.T @ (shares * change)) + 2 * alpha * direction
 
     # Newton steps, since the scores sum to the logits only at a precise optimum.
-    start, options = np.zeros(shape).ravel(), {"gtol": 1e-10, "maxiter": 200}
+    start = (np.zeros(shape) if start is None else start).ravel()
+    options = {"gtol": 1e-10, "maxiter": 200}
     return minimize(
         objective, start, jac=True, hessp=curve, method="trust-ncg", options=options
     ).x.reshape(shape)
@@ -61,8 +71,9 @@ class RepresenterEngine(Engine):
     verifies_rows = False
 
     def __init__(
-        self, net: Network, inputs: Rows, targets: Array, weights: Array, alpha: float
+        self, net: Network, training: Training, alpha: float, start: Array | None
     ) -> None:
+        targets, weights = training.targets, training.weights
         if net.positions[0] > 1 or net.shapes[0][0] == 1:
             raise ValueError(
                 "Representer points need a net that ends in a linear layer, not in "
@@ -72,18 +83,18 @@ class RepresenterEngine(Engine):
         self._columns = (
             targets if self._is_classifier else np.zeros(len(targets), dtype=np.intp)
         )
-        self._targets = targets
+        self._targets, self.layers = targets, net.names
         self.units = (
             f"share of the refitted {'logit' if self._is_classifier else 'prediction'}"
         )
-        X, outputs = _last_layer(net, inputs)
+        X, outputs = _last_layer(net, training.inputs)
         loss, labels = (
             (Softmax(), np.exp(outputs))
             if self._is_classifier
             else (Squared(), outputs)
         )
         shares = (weights / weights.sum())[:, None]
-        self.coef = _refit(X, labels, shares, loss, alpha)
+        self.coef = _refit(X, labels, shares, loss, alpha, start)
         self._features, self._fitted = X, X @ self.coef
         #: Where the gradient is zero, the weights are the features times these.
         self.values = shares * loss.gradient(self._fitted, labels) / (-2 * alpha)
@@ -107,6 +118,18 @@ class RepresenterEngine(Engine):
             inner(queries, self._features[rows]) * self.values[rows].T[columns]
             for rows in tiles(len(self.values), len(targets))
         )
+
+    def outputs(self, inputs: Rows) -> Array:
+        return _last_layer(self._net, inputs)[0] @ self.coef
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        return softmax(outputs, axis=1) if self._is_classifier else outputs
+
+    def left_out(self) -> Array:
+        return self._fitted
+
+    def find_fault(self, model: Model) -> str:
+        return ""  # the outputs are the refit's
 
     def _own_values(self) -> Array:
         return self.values[np.arange(len(self.values)), self._columns]
@@ -140,6 +163,9 @@ class RepresenterExplainer(RetrainingExplainer):
         The number of rows that `explain` finds for, and against, each query.
     n_subsets : int, default=30
         The number of models that `score` trains.
+    output_index : int, optional
+        Which output or label to explain, of a model with several. `fit` still takes
+        the whole `y`.
     memory : str or joblib.Memory, optional
         Caches those models' outputs.
     batch_size : int, optional
@@ -185,6 +211,8 @@ class RepresenterExplainer(RetrainingExplainer):
     True
     """
 
+    coef_: Array
+    intercept_: Array
     _parameter_constraints = RetrainingExplainer._parameter_constraints | {
         "alpha": [Interval(Real, 0, None, closed="neither")]
     }
@@ -196,6 +224,7 @@ class RepresenterExplainer(RetrainingExplainer):
         alpha: float = 0.003,
         top_k: int = 5,
         n_subsets: int = 30,
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -206,20 +235,31 @@ class RepresenterExplainer(RetrainingExplainer):
         self.alpha = alpha
         self.top_k = top_k
         self.n_subsets = n_subsets
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
 
-    def _fit(self, inputs: Rows, targets: Array) -> None:
-        net = network(self._model, inputs, "last")
-        weights = self._weights(self._model, targets)
-        engine = RepresenterEngine(net, inputs, targets, weights, self.alpha)
-        self._set_engine(engine)
-        self.layers_, self.dual_coef_ = net.names, engine.values
+    @fit_context(prefer_skip_nested_validation=False)
+    def fit(self, X: Rows, y: Rows = None) -> Self:
+        inputs = self._read_training(X, y)
+        self._check_network()
+        self.__dict__.pop("coef_", None)  # which only loading starts from
+        self._engine = self._make_engine(inputs)
+        return self._end_fit(inputs, self._engine.doubt, self._engine.verifies_rows)
+
+    def _leaf_engine(self, model: Model, training: Training, target: str) -> Engine:
+        net = self._network(model, training, "last")
+        start = None
+        if hasattr(self, "coef_"):  # on loading, they are already the optimum
+            start = np.vstack([self.coef_.T, self.intercept_][: 1 + net.has_bias[0]])
+        engine = RepresenterEngine(net, training, self.alpha, start)
         width = len(engine.coef) - net.has_bias[0]
-        self.coef_, self.intercept_ = (
-            engine.coef[:width].T,
-            engine.coef[width:].sum(axis=0),
-        )
+        self.coef_ = engine.coef[:width].T
+        self.intercept_ = engine.coef[width:].sum(axis=0)
+        self.dual_coef_ = engine.values
+        if training.sources is not None:
+            self.dual_coef_ = training.sources.T @ engine.values
+        return engine

@@ -1,12 +1,17 @@
 """TracIn: influence as it built up during training."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
-from .._utils.sklearn_private import StrOptions
-from .._utils.typing import Array, Estimator, Rows
+from .._models import Model
+from .._models.capabilities import Checkpoint, HasCheckpoints
+from .._models.training import Training
+from .._utils.sklearn_private import StrOptions, fit_context
+from .._utils.typing import Estimator, Rows
 from .base import RetrainingExplainer
 from .curvature import Curvature
+from .engine import Engine
+from .gradients import TrainingGradients
 from .networks import NetworkEngine, Term
 
 
@@ -36,6 +41,9 @@ class TracInExplainer(RetrainingExplainer):
         The number of rows that `explain` finds for, and against, each query.
     n_subsets : int, default=30
         The number of models that `score` trains.
+    output_index : int, optional
+        Which output or label to explain, of a model with several. `fit` still takes
+        the whole `y`.
     memory : str or joblib.Memory, optional
         Caches those models' outputs.
     batch_size : int, optional
@@ -95,6 +103,7 @@ class TracInExplainer(RetrainingExplainer):
         target: str = "loss",
         top_k: int = 5,
         n_subsets: int = 30,
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -107,27 +116,43 @@ class TracInExplainer(RetrainingExplainer):
         self.target = target
         self.top_k = top_k
         self.n_subsets = n_subsets
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
 
-    def _take_in(self) -> None:
-        self.checkpoints_ = self._model.read_checkpoints(self.checkpoints)
+    @fit_context(prefer_skip_nested_validation=False)
+    def fit(self, X: Rows, y: Rows = None) -> Self:
+        inputs = self._read_training(X, y)
+        self._check_network()
+        self.checkpoints_ = self._read_checkpoints()
+        self._engine = self._make_engine(inputs)
+        return self._end_fit(inputs, self._engine.doubt, self._engine.verifies_rows)
 
-    def _fit(self, inputs: Rows, targets: Array) -> None:
-        models = [(self._model.with_weights(w), rate) for w, rate in self.checkpoints_]
-        weights = self._weights(self._model, targets)
+    def _read_checkpoints(self) -> list[Checkpoint]:
+        if isinstance(self._model, HasCheckpoints):
+            return self._model.read_checkpoints(self.checkpoints)
+        if self.checkpoints:
+            raise ValueError(
+                f"checkpoints are for skorch nets, not {self._model.name}."
+            )
+        return []
+
+    def _leaf_engine(self, model: Model, training: Training, target: str) -> Engine:
+        stages = [(model, 1.0)]
+        if isinstance(model, HasCheckpoints) and self.checkpoints_:
+            stages = [(model.with_weights(w), rate) for w, rate in self.checkpoints_]
         terms = [
             Term(
-                self._gradients(model, inputs, targets, weights, self.layers),
+                TrainingGradients.of(
+                    self._network(stage, training, self.layers), training
+                ),
                 Curvature(),
                 rate,
             )
-            for model, rate in models or [(self._model, 1.0)]
+            for stage, rate in stages
         ]
         units = "gradient dot product"
-        self._set_engine(
-            NetworkEngine(self._model, terms, target=self.target, units=units)
-        )
+        return NetworkEngine(model, training, terms, target=target, units=units)

@@ -10,11 +10,13 @@ from sklearn.utils import compute_sample_weight
 
 from .._kernels import inner
 from .._models import Model
-from .._models.base import log_odds, per_class
-from .._models.trees import Booster, Forest, parents
+from .._models.boosting.sklearn import Booster
+from .._models.links import log_odds, per_class
+from .._models.sklearn.forest import Forest, parents
+from .._models.training import other_rows
 from .._utils.blocks import tiles
 from .._utils.typing import Array, Matrix, Rows
-from .engine import Engine, other_rows
+from .engine import Engine
 
 # A label is judged by the smallest node around it that holds this many rows.
 _JURY = 8
@@ -46,6 +48,9 @@ def _grew_from(leaves: Array, weights: Array, counts: Array) -> bool:
 
 class _LeafEngine(Engine):
     _model: Model
+
+    def find_fault(self, model: Model) -> str:
+        return ""
 
     @abstractmethod
     def _tiles(self, inputs: Rows, targets: Array) -> Iterator[Array]: ...

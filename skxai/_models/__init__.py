@@ -1,22 +1,61 @@
 """The only code that looks inside a user's model."""
 
+from pkgutil import resolve_name
+
 from .._utils.typing import Estimator, Rows
 from .base import Model
+from .compose.pipeline import split_pipeline
+from .copying import is_function
 from .function import FunctionModel
-from .wrappers import is_function, is_net, split_pipeline
 
-__all__ = ["Model", "adapt"]
+__all__ = ["Model", "adapt", "adapter_for"]
+
+#: For each library, the adapters to ask whether they handle one of its models, in
+#: order. A library's adapters are imported when one of its models is first met.
+_ADAPTERS = {
+    "skorch": ["torch.net:NetModel"],
+    "sklearn": [
+        "sklearn.linear:PlainLinearModel",
+        "sklearn.linear:ConvexLinearModel",
+        "sklearn.linear:LinearClassifier",
+        "sklearn.kernel:KernelModel",
+        "sklearn.naive_bayes:CountingModel",
+        "sklearn.naive_bayes:CategoricalModel",
+        "sklearn.mlp:MLPModel",
+        "sklearn.forest:ForestModel",
+        "boosting.sklearn:BoostingModel",
+        "compose.thresholds:ThresholdModel",
+        "compose.calibration:CalibratedModel",
+        "compose.ensembles:VotingModel",
+        "compose.ensembles:OneVsRestModel",
+        "compose.ensembles:TransformedTargetModel",
+    ],
+}
 
 
-def adapt(estimator: Estimator, X: Rows, batch_size: int | None) -> tuple[Model, Rows]:
+def adapter_for(estimator: Estimator) -> type[Model]:
+    """Look up the adapter of a final estimator. A plain `Model` can only be called."""
+    if is_function(estimator):
+        return FunctionModel
+    libraries = {cls.__module__.partition(".")[0] for cls in type(estimator).__mro__}
+    adapters = (
+        resolve_name(f"{__name__}.{name}")
+        for library, names in _ADAPTERS.items()
+        if library in libraries
+        for name in names
+    )
+    return next((adapter for adapter in adapters if adapter.handles(estimator)), Model)
+
+
+def adapt(
+    estimator: Estimator,
+    X: Rows,
+    batch_size: int | None = None,
+    output_index: int | None = None,
+) -> tuple[Model, Rows]:
     """Return the adapter for a fitted estimator, and `X` as its last step gets it."""
-    steps, final = split_pipeline(estimator)
-    if is_net(final):
-        from .net import NetModel
-
-        model: Model = NetModel(steps, final, batch_size)
-    elif is_function(final):
-        model = FunctionModel(steps, final)
-    else:
-        model = Model(steps, final)
-    return model, model.prepare(X, reset=True)
+    steps, final = split_pipeline(estimator, output_index)
+    model = adapter_for(final)(steps, final, batch_size, output_index)
+    inputs = model.prepare(X)
+    model.inspect(inputs)
+    return model, inputs

@@ -1,99 +1,138 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from copy import deepcopy
+from functools import cached_property
 from typing import Any, Self
 
 import joblib
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy import sparse
+from scipy.special import softmax
 from sklearn.base import clone, is_classifier
-from sklearn.linear_model import LogisticRegression
-from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from .._utils.blocks import rows_that_fit
 from .._utils.pickling import digest
-from .._utils.rows import as_rows, n_rows
+from .._utils.rows import as_rows, dense, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
-from .holdout import trained_rows
-from .wrappers import replaced
-
-#: A net's state dict, and the learning rate there.
-Checkpoint = tuple[dict[str, Any], float]
+from .compose.pipeline import ChooseOutput
+from .compose.recording import is_sampler, seeded
+from .copying import replaced
+from .links import are_probabilities, log_odds, normalised, per_class
+from .targets import Targets, check_output_index
 
 # A convolution slows down once its feature maps leave the processor's cache.
 _CALL_BYTES = 2**22
+_PROBE_ROWS = 16
 
 
 class Model:
-    """A fitted scikit-learn estimator behind its fixed preprocessing.
+    """A fitted estimator behind its fixed preprocessing, as a box that is only called.
 
-    `prepare` turns raw rows into *inputs*, what the final estimator receives.
-    `encode` turns labels into *targets*: positions in `classes`, or a regressor's
-    numbers. The other methods work on inputs and targets.
+    `prepare` turns raw rows into *inputs*, what the final estimator receives, and
+    `encode` turns labels into *targets*. The other methods work on those. A subclass
+    adapts one kind of estimator, and adds the methods of its `capabilities`.
     """
 
     gives_probabilities = True
     #: Whether a call already keeps every core busy, so that more threads gain nothing.
     has_own_threads = False
+    #: Whether it sees its inputs only through thresholds.
+    is_tree = False
 
-    def __init__(self, steps: list[Estimator], estimator: Estimator) -> None:
-        self.steps = steps
-        self.estimator = estimator
+    def __init__(
+        self,
+        steps: list[Estimator],
+        estimator: Estimator,
+        batch_size: int | None = None,
+        output_index: int | None = None,
+    ) -> None:
+        self.steps, self.estimator, self.batch_size = steps, estimator, batch_size
         self.name = type(estimator).__name__
+        self._choice = next((s for s in steps if isinstance(s, ChooseOutput)), None)
+        #: Which of the final estimator's own outputs is explained.
+        self.output_index = None if self._choice else output_index
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        """Tell whether this is the adapter for `estimator`."""
+        return True
+
+    def prepare(self, X: Rows) -> Rows:
+        """Run the preprocessing, as it runs when the model predicts."""
+        for step in self.steps:
+            if not is_sampler(step):  # which acts in `fit` alone
+                X = step.transform(X)
+        return as_rows(X)
+
+    def inspect(self, inputs: Rows) -> None:
+        """Keep a few of the training inputs, from which to learn about the model."""
+        self._probe = take(inputs, spaced(n_rows(inputs), _PROBE_ROWS))
+
+    @property
+    def probe(self) -> Rows:
+        """A few inputs, which the estimator may write to."""
+        return deepcopy(self._probe)
+
+    def find_fault(self) -> str:
+        """Say how the adapter's outputs differ from the estimator's, if they do."""
+        return ""
+
+    def compare(self, found: Array, own: Array, method: str) -> str:
+        """Word the fault, if `found` is not what the estimator's `method` gave."""
+        # Room for single precision, and for libsvm's rough probabilities.
+        scale = (
+            1 if method == "predict_proba" else np.ptp(own) + 1e-2 * np.abs(own).max()
+        )
+        if (
+            found.shape == own.shape
+            and np.abs(found - own).max() <= 1e-2 * scale + 1e-9
+        ):
+            return ""
+        return (
+            f"{self.name}.{method} does not give what its fitted parameters imply, as "
+            "when a subclass or a setting changes it. Explain the model without that "
+            f"change, or give a LIME explainer the function model.{method}."
+        )
+
+    @cached_property
+    def n_outputs(self) -> int:
+        """The number of outputs or labels of the final estimator."""
+        if not hasattr(self.estimator, "predict"):
+            return 1
+        return int(np.prod(np.shape(self.estimator.predict(self.probe))[1:]))
+
+    @cached_property
+    def targets(self) -> Targets:
+        """What is predicted, and which output of it is explained."""
+        check_output_index(self.output_index, self.n_outputs)
+        choice = self._choice or self
+        return Targets(self._classes(), choice.n_outputs, choice.output_index)
+
+    def _classes(self) -> Array | None:
+        if not is_classifier(self.estimator):
+            return None
+        classes = self.estimator.classes_
+        if np.ndim(classes[0]):
+            return np.asarray(classes[self.output_index or 0])
+        # Of a multi-label model they would be the labels' positions.
+        return np.asarray(classes) if self.n_outputs == 1 else np.arange(2)
 
     @property
     def is_classifier(self) -> bool:
         """Whether the model predicts classes."""
-        return is_classifier(self.estimator)
+        return self.targets.classes is not None
 
     @property
     def classes(self) -> Array:
         """A classifier's labels, in the order of its output columns."""
-        return self.estimator.classes_
-
-    @property
-    def has_only_decisions(self) -> bool:
-        """Whether `proba` is a softmax that the model itself does not vouch for."""
-        has_decisions = hasattr(self.estimator, "decision_function")
-        return has_decisions and not hasattr(self.estimator, "predict_proba")
-
-    def prepare(self, X: Rows, *, reset: bool = False) -> Rows:
-        """Run the preprocessing. `reset` says that `X` is the training data."""
-        for step in self.steps:
-            X = step.transform(X)
-        return as_rows(X)
-
-    def numeric(self, inputs: Rows, **options: Any) -> Matrix:
-        """Check `inputs` as the estimator would, and return a float array or CSR."""
-        options.setdefault("dtype", (np.float64, np.float32))
-        return validate_data(
-            self.estimator, inputs, reset=False, accept_sparse="csr", **options
-        )
-
-    def labels_in(self, dataset: Rows) -> Array:
-        """Return the labels that a torch Dataset carries with it."""
-        raise ValueError(f"{self.name} cannot read a Dataset. Pass X and y.")
+        assert self.targets.classes is not None
+        return self.targets.classes
 
     def encode(self, y: Rows) -> Array:
         """Return the targets for labels `y`."""
-        y = np.asarray(as_rows(y))
-        if y.ndim > 1 and y.shape[1:] != (1,):
-            raise ValueError(
-                f"y has shape {y.shape}, but only models with one label or number "
-                "per row can be explained."
-            )
-        y = y.ravel()
-        if not self.is_classifier:
-            return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        targets = self._find(y)
-        if (targets < 0).any():
-            raise ValueError(
-                f"y holds the unknown label {y[targets < 0].tolist()[0]!r}. The "
-                f"model's classes are {self.classes.tolist()}."
-            )
-        return targets
+        return self.targets.encode(y)
 
     def encode_columns(self, y: Rows, n: int) -> Array:
         """Return the targets for labels of shape (n,) or (n, k), in that shape."""
@@ -102,22 +141,54 @@ class Model:
             raise ValueError(f"X has {n} rows, but y has shape {y.shape}.")
         return self.encode(y.ravel()).reshape(y.shape)
 
-    def _find(self, y: Array) -> Array:
-        """Return each label's position in `classes`, or -1."""
-        if y.dtype.kind in "biuf" and self.classes.dtype.kind in "biuf":
-            order = np.argsort(self.classes)
-            found = order[np.searchsorted(self.classes[order[:-1]], y)]
-            return np.where(self.classes[found] == y, found, -1)
-        position = {label: i for i, label in enumerate(self.classes.tolist())}
-        return np.array([position.get(label, -1) for label in y.tolist()], np.intp)
-
     def decode(self, targets: Array) -> Array:
         """Return the user's labels for `targets`."""
-        return self.classes[targets] if self.is_classifier else targets
+        return self.targets.decode(targets)
+
+    def labels_in(self, dataset: Rows) -> Array:
+        """Return the labels that a torch Dataset carries with it."""
+        raise ValueError(f"{self.name} cannot read a Dataset. Pass X and y.")
+
+    def numeric(self, inputs: Rows, **options: Any) -> Matrix:
+        """Check `inputs` as the estimator would, and return a float array or CSR."""
+        options.setdefault("dtype", (np.float64, np.float32))
+        return validate_data(
+            self.estimator, inputs, reset=False, accept_sparse="csr", **options
+        )
+
+    def categorical_columns(self, n_columns: int) -> Array | None:
+        """Mask the columns whose numbers the estimator reads as categories."""
+        return None
+
+    @property
+    def methods(self) -> list[str]:
+        """The estimator's methods that give numbers, as `respond` names them."""
+        if not self.is_classifier:
+            return ["predict"]
+        names = "decision_function", "predict_proba"
+        return [name for name in names if hasattr(self.estimator, name)]
+
+    @property
+    def has_only_decisions(self) -> bool:
+        """Whether `proba` is a softmax that the model itself does not vouch for."""
+        return self.methods == ["decision_function"]
+
+    def respond(self, inputs: Rows, method: str) -> Array:
+        """Call a method of the estimator, and return the chosen output's columns."""
+        values = getattr(self.estimator, method)(inputs)
+        if self.n_outputs > 1:
+            self.targets.check_choice()
+            index = self.output_index or 0
+            if isinstance(values, list):
+                return values[index]
+            column = dense(values).reshape(np.shape(values)[0], -1)[:, [index]]
+            return normalised(column) if method == "predict_proba" else column
+        values = dense(values) if sparse.issparse(values) else np.asarray(values)
+        return values.reshape(len(values), -1)
 
     def predict(self, inputs: Rows) -> Array:
         """Return the predicted targets."""
-        return self.encode(self.estimator.predict(inputs))
+        return self.encode(self.respond(inputs, "predict"))
 
     def choose(self, outputs: Array) -> Array:
         """Return the predicted targets, given log-probabilities or predictions."""
@@ -125,9 +196,12 @@ class Model:
 
     def proba(self, inputs: Rows) -> Array:
         """Return class probabilities, or else the softmax of the decision values."""
-        if hasattr(self.estimator, "predict_proba"):
-            return self.check_proba(self.estimator.predict_proba(inputs))
-        if not hasattr(self.estimator, "decision_function"):
+        if "predict_proba" in self.methods:
+            return self.check_proba(self.respond(inputs, "predict_proba"))
+        return softmax(self._decisions(inputs), axis=1)
+
+    def _decisions(self, inputs: Rows) -> Array:
+        if "decision_function" not in self.methods:
             raise ValueError(
                 f"{self.name} has neither predict_proba nor decision_function."
             )
@@ -138,41 +212,38 @@ class Model:
                 f"{self.name} gives one decision value per pair of classes. Set "
                 'decision_function_shape="ovr".'
             )
-        return softmax(per_class(self.estimator.decision_function(inputs)), axis=1)
+        return per_class(self.respond(inputs, "decision_function"))
 
-    def margin(self, inputs: Rows, targets: Array) -> Array:
-        """Return the targets' log-odds or decision values, or a regressor's output."""
-        if not self.is_classifier:
-            return self.predict(inputs)
-        rows = np.arange(len(targets))
-        if hasattr(self.estimator, "decision_function"):
-            decision = self.estimator.decision_function(inputs)
-            if decision.ndim == 1:
-                return decision * (2 * targets - 1)
-            if self.has_only_decisions:
-                return decision[rows, targets]
-        return log_odds(np.log(self.proba(inputs).astype(float) + 1e-30), targets)
+    def logits(self, inputs: Rows) -> Array:
+        """Return values whose softmax is `proba`, unrounded where they can be had."""
+        if self.has_only_decisions:
+            return self._decisions(inputs)
+        with np.errstate(divide="ignore"):
+            return np.log(self.check_proba(self.proba(inputs)), dtype=np.float64)
 
-    def outputs(self, inputs: Rows, targets: Array, as_log_odds: bool = False) -> Array:
-        """Return each row's probabilities of k targets, or a regressor's prediction.
+    def outputs(
+        self, inputs: Rows, targets: Array, scale: str = "probability"
+    ) -> Array:
+        """Return each row's output for k targets, or a regressor's prediction.
 
-        `targets` has shape (rows, k) or (1, k). A certainty has infinite log-odds.
+        `targets` has shape (rows, k) or (1, k). `scale` is ``"probability"``,
+        ``"log_odds"``, which are infinite for a certainty, or ``"margin"``: what
+        influence explains, the decision value where there are no probabilities.
         """
         if not self.is_classifier:
             return self._finite(self.predict(inputs)[:, None])
-        if as_log_odds and isinstance(self.estimator, LogisticRegression):
-            # Its binary probabilities round to 1 from log-odds of about 37.
-            decision = self.estimator.decision_function(inputs)
-            if decision.ndim == 1:
-                return self._finite(decision[:, None] * (2 * targets - 1))
-        scores = self.proba(inputs)
-        chosen = self._finite(np.take_along_axis(scores, targets, axis=1))
-        if not as_log_odds:
-            return chosen
-        is_other = np.arange(scores.shape[1])[:, None, None] != targets
-        others = (self.check_proba(scores).T[..., None] * is_other).sum(0, dtype=float)
-        with np.errstate(divide="ignore"):
-            return np.log(chosen) - np.log(others)
+        if scale == "probability":
+            return self._finite(np.take_along_axis(self.proba(inputs), targets, axis=1))
+        is_binary, is_margin = len(self.classes) == 2, scale == "margin"
+        if is_margin and is_binary and "decision_function" in self.methods:
+            logits = self._decisions(inputs)
+        else:
+            logits = self.logits(inputs).astype(np.float64, copy=False)
+        self._finite(np.maximum(logits, 0))  # a probability of 0 has a logit of -inf
+        if is_margin and self.has_only_decisions and not is_binary:
+            return np.take_along_axis(logits, targets, axis=1)
+        columns = np.broadcast_to(targets, (len(logits), targets.shape[1])).T
+        return np.column_stack([log_odds(logits, column) for column in columns])
 
     def _finite(self, outputs: Array) -> Array:
         if not np.isfinite(outputs).all():
@@ -195,44 +266,30 @@ class Model:
             "returns logits, set criterion=torch.nn.CrossEntropyLoss."
         )
 
-    def identity(self, inputs: Rows) -> str:
-        """Hash the fitted model, and what it gives, in case its code was edited."""
-        outputs = self.outputs(deepcopy(inputs), np.zeros((1, 1), np.intp))
-        return digest(self) + joblib.hash(outputs)
+    def identity(self) -> str:
+        """Hash the fitted model, with its code."""
+        return digest((self.steps, self.estimator, self.output_index))
 
     def fingerprint(self) -> str:
         """Hash the estimator's settings, but not what it has learned."""
-        return joblib.hash(clone(self.estimator))
+        return joblib.hash((clone(self.estimator), self.output_index))
 
-    def retrained(self, inputs: Rows, targets: Array, seed: int, **params: Any) -> Self:
+    def retrained(self, inputs: Rows, labels: Array, seed: int, **params: Any) -> Self:
         """Return the model with its final estimator trained afresh."""
-        if self.is_classifier and len(np.unique(targets)) < len(self.classes):
+        if self.is_classifier and len(set(self.encode(labels))) < len(self.classes):
             raise ValueError(
                 "The rows given to fit lack one of the model's classes, so it cannot "
                 "be retrained on them. In a search, use StratifiedKFold."
             )
-        twin = self._with(clone(self.estimator))
-        if twin.estimator.get_params().get("random_state", 0) is None:
-            twin.estimator.set_params(random_state=seed)
-        twin.estimator.fit(inputs, self.decode(targets), **params)
-        return twin
+        twin = seeded(self.estimator, seed)
+        return self._with(twin.fit(inputs, labels, **params))
 
-    def read_checkpoints(self, checkpoints: Sequence[Any] | None) -> list[Checkpoint]:
-        """Return the weights and learning rate of each given or recorded checkpoint."""
-        if checkpoints:
-            raise ValueError(f"checkpoints are for skorch nets, not for {self.name}.")
-        return []
-
-    def with_weights(self, weights: Mapping[str, Any]) -> Self:
-        """Return the model at one of its `read_checkpoints`."""
-        raise NotImplementedError
-
-    def trained_rows(self, targets: Array) -> Array | None:
+    def trained_rows(self, labels: Array) -> Array | None:
         """Return a mask without the rows held out for validation, or None if unknown.
 
         The split goes by position, so it is right only for the training set, in order.
         """
-        return trained_rows(self.estimator, targets)
+        return np.ones(len(labels), dtype=bool)
 
     def _with(self, estimator: Estimator) -> Self:
         return replaced(self, estimator=estimator)
@@ -251,34 +308,6 @@ class Model:
             len(targets) - 1
         )
         return bool((outputs * truth).sum() <= 2 * np.sqrt(shuffled_variance))
-
-
-def are_probabilities(outputs: Array) -> bool:
-    """Tell whether each row is a distribution over the columns."""
-    if outputs.ndim != 2:
-        return False
-    sums = np.einsum("rc->r", outputs)  # several times as fast as `sum` on short rows
-    return bool(outputs.min() >= 0 and abs(sums - 1).max() < 1e-2)
-
-
-def log_odds(logits: Array, targets: Array) -> Array:
-    """Return log(p / (1 - p)) of each row's target under a softmax."""
-    others = np.where(np.arange(logits.shape[1]) == targets[:, None], -np.inf, logits)
-    return logits[np.arange(len(targets)), targets] - logsumexp(others, axis=1)
-
-
-def log_odds_gradient(logits: Array, targets: Array) -> Array:
-    """Return the gradient of `log_odds` by the logits."""
-    chosen = np.arange(logits.shape[1]) == targets[:, None]
-    return chosen - softmax(np.where(chosen, -np.inf, logits), axis=1)
-
-
-def per_class(decision: Array) -> Array:
-    """Give a binary model's one decision value a column of zeros for class 0."""
-    decision = decision.reshape(len(decision), -1)
-    if decision.shape[1] > 1:
-        return decision
-    return np.hstack([np.zeros_like(decision), decision])
 
 
 def check_layer(layer: str, names: Iterable[str], model_name: str) -> None:

@@ -1,44 +1,50 @@
 """The adapter for a plain function from a batch of rows to outputs."""
 
+from functools import cached_property
+
 import numpy as np
 
+from .._utils.cache import key_of
 from .._utils.optional import is_instance
 from .._utils.rows import as_rows, n_rows
 from .._utils.typing import Array, Rows
-from .base import Model, are_probabilities
+from .base import Model
+from .links import are_probabilities
 
 
 class FunctionModel(Model):
-    """A regression if it gives one number a row, or else one score for each class."""
+    """A regression if it gives one number a row, or else one score for each class.
 
-    _n_outputs = 0
+    With an `output_index`, its columns are the outputs of a regression.
+    """
+
+    def inspect(self, inputs: Rows) -> None:
+        """Count the function's columns."""
+        if is_instance(self.estimator, "torch.nn.Module"):
+            raise TypeError(
+                "A torch module cannot take arrays. Wrap it in a skorch net, as in "
+                "NeuralNetClassifier(module, nn.CrossEntropyLoss).initialize()."
+            )
+        super().inspect(inputs)
+        self.name = "the function"
+        outputs = self._call(self.probe)
+        self._width = outputs.shape[1]
+        self.gives_probabilities = are_probabilities(outputs)
+
+    @cached_property
+    def n_outputs(self) -> int:
+        """The number of outputs. Classes are one."""
+        return 1 if self.output_index is None else self._width
 
     @property
-    def is_classifier(self) -> bool:
-        """Whether the function scores classes."""
-        return self._n_outputs > 1
+    def methods(self) -> list[str]:
+        """Whatever a classifier's columns are, they stand for its probabilities."""
+        return ["predict_proba" if self.is_classifier else "predict"]
 
-    @property
-    def classes(self) -> Array:
-        """The positions of the function's output columns."""
-        return np.arange(self._n_outputs)
+    def _classes(self) -> Array | None:
+        return np.arange(self._width) if self._width > self.n_outputs else None
 
-    def prepare(self, X: Rows, *, reset: bool = False) -> Rows:
-        """Return `X`. With `reset`, count the function's outputs."""
-        if reset:
-            if is_instance(self.estimator, "torch.nn.Module"):
-                raise TypeError(
-                    "A torch module cannot take arrays. Wrap it in a skorch net, as in "
-                    "NeuralNetClassifier(module, nn.CrossEntropyLoss).initialize()."
-                )
-            self.name = "the function"
-            outputs = self.proba(X)
-            self._n_outputs = outputs.shape[1]
-            self.gives_probabilities = are_probabilities(outputs)
-        return X
-
-    def proba(self, inputs: Rows) -> Array:
-        """Return the function's outputs in columns, be they probabilities or not."""
+    def _call(self, inputs: Rows) -> Array:
         outputs = np.asarray(as_rows(self.estimator(inputs)))
         if (
             outputs.ndim not in {1, 2}
@@ -52,6 +58,15 @@ class FunctionModel(Model):
             )
         return outputs.reshape(len(outputs), -1)
 
+    def proba(self, inputs: Rows) -> Array:
+        """Return the function's outputs in columns, be they probabilities or not."""
+        outputs = self._call(inputs)
+        return outputs if self.is_classifier else outputs[:, [self.output_index or 0]]
+
     def predict(self, inputs: Rows) -> Array:
         """Return the highest-scoring classes, or the function's values."""
         return self.choose(self.proba(inputs))
+
+    def identity(self) -> str:
+        """Hash what the function gives too, as it may read a file or call a server."""
+        return super().identity() + key_of(self._call(self.probe))

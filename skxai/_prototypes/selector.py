@@ -60,6 +60,8 @@ class PrototypeSelector(BaseSelector):
         As in `KSDExplainer`.
     top_k : int, default=3
         The number of prototypes that `explain` finds for each query.
+    output_index : int, optional
+        Which column of `y`, and output of `estimator`, to use where there are several.
     memory : str or joblib.Memory, optional
         Where to cache the model's features, so that a search over `kernel` and `gamma`
         computes them once.
@@ -121,6 +123,7 @@ class PrototypeSelector(BaseSelector):
         estimator: Estimator = None,
         layer: str = "last",
         top_k: int = 3,
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -136,6 +139,7 @@ class PrototypeSelector(BaseSelector):
         self.estimator = estimator
         self.layer = layer
         self.top_k = top_k
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Tags
@@ -12,11 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
 from .._kernels import KERNELS, Coordinates, paired_inner
-from .._models import Model
-from .._models.gradients import Gradients, gradient_source
-from .._utils.blocks import tiles
+from .._models.capabilities import alternative
+from .._models.features import gradient_source
+from .._models.gradients import Gradients
+from .._utils.blocks import rows_that_fit, tiles
 from .._utils.rows import stack
-from .._utils.sklearn_private import Interval, StrOptions
+from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .bandwidth import auto_gamma
 from .kernel import Points, SteinKernel
@@ -50,6 +51,9 @@ class KSDExplainer(ExampleExplainer):
         net, or ``"hidden_1"``, ``"hidden_2"``, ... of an `MLPClassifier`.
     top_k : int, default=5
         The number of rows that `explain` finds for each query.
+    output_index : int, optional
+        Which output or label to explain, of a model with several. `fit` still takes
+        the whole `y`.
     memory : str or joblib.Memory, optional
         Where to cache the model's gradients, so that a search over `kernel` and `gamma`
         computes them once.
@@ -109,6 +113,7 @@ class KSDExplainer(ExampleExplainer):
         gamma: float | str = "auto",
         layer: str = "last",
         top_k: int = 5,
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -120,6 +125,7 @@ class KSDExplainer(ExampleExplainer):
         self.gamma = gamma
         self.layer = layer
         self.top_k = top_k
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs
@@ -131,12 +137,19 @@ class KSDExplainer(ExampleExplainer):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _check_model(self, model: Model) -> None:
-        if not model.is_classifier:
+    @fit_context(prefer_skip_nested_validation=False)
+    def fit(self, X: Rows, y: Rows = None) -> Self:
+        inputs = self._read_training(X, y)
+        self._fit(inputs, self._model.encode(self.y_train_))
+        return self._end_fit(inputs)
+
+    def _check_model(self) -> None:
+        if not self._model.is_classifier:
             raise ValueError(
-                f"KSDExplainer needs a classifier, but {model.name} is a regressor or "
-                "another kind of estimator."
+                f"KSDExplainer needs a classifier, but {self._model.name} is not one. "
+                f"{alternative(self._model)}"
             )
+        super()._check_model()
 
     def _fit(self, inputs: Rows, targets: Array) -> None:
         self._width = 0
@@ -158,7 +171,7 @@ class KSDExplainer(ExampleExplainer):
 
     def _rebuild(self) -> None:
         self.gamma = self.gamma_
-        super()._rebuild()
+        self._fit(self._reopen(), self._model.encode(self.y_train_))
 
     def _gradients(self, inputs: Rows, targets: Array, title: str) -> Gradients:
         return Gradients.join(self._map_rows(self._source, inputs, targets, title))
@@ -188,8 +201,9 @@ class KSDExplainer(ExampleExplainer):
         return rows.targets, self._kernel.points(*self._coordinates(rows))
 
     @property
-    def _query_bytes(self) -> float:
-        return 64 * self._width if self._width and not self._space.is_sparse else 0
+    def _block_size(self) -> int:
+        is_dense = self._width and not self._space.is_sparse
+        return min(512, rows_that_fit(64 * self._width if is_dense else 0))
 
     def _score_tiles(
         self, inputs: Rows, targets: Array | None

@@ -3,14 +3,15 @@
 from abc import abstractmethod
 from copy import deepcopy
 from numbers import Integral, Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import BaseExplainer
-from .._models.wrappers import is_fitted
+from .._models import adapt
+from .._models.copying import is_fitted
 from .._utils.blocks import runs
 from .._utils.rows import as_rows, n_rows, not_empty, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions, fit_context
@@ -67,6 +68,7 @@ class SurrogateExplainer(BaseExplainer):
         self._fit_model(X, y)
         self._keep_rows(self._rows_to_keep(not_empty(X)))
         self._rebuild()
+        self._check_model()
         self._is_fitted = True
         return self
 
@@ -76,6 +78,14 @@ class SurrogateExplainer(BaseExplainer):
     def _rebuild(self) -> None:
         self._adapt(_copied(self.X_train_, slice(2)))
         self._fit(self.X_train_)
+
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        if version == 1 and state.get("_is_fitted"):
+            # It explained the first of a net's outputs.
+            model = adapt(state["estimator_"], _copied(state["X_train_"], slice(2)))[0]
+            if model.n_outputs > 1:
+                state["output_index"] = state["_fitted_params"]["output_index"] = 0
+        return super()._migrate(state, version)
 
     def _check_queries(self, X: Rows) -> Rows:
         check_is_fitted(self)
@@ -96,8 +106,8 @@ class SurrogateExplainer(BaseExplainer):
     def _outputs(self, rows: Rows, targets: Array) -> Array:
         """Call the model. `targets` has shape (rows, k) or (1, k)."""
         inputs = self._model.prepare(rows)
-        as_log_odds = self.output == "log_odds" and self._model.gives_probabilities
-        return self._model.outputs(inputs, targets, as_log_odds)
+        scale = self.output if self._model.gives_probabilities else "probability"
+        return self._model.outputs(inputs, targets, scale)
 
     @property
     def _units(self) -> str:

@@ -75,6 +75,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     channel_axis : {0, -1}, optional
         The axis of one image that holds its channels. By default, the end axis of
         size 1, 3 or 4. Images with two axes are grey.
+    output_index : int, optional
+        Which output or label to explain, of a model with several. With it, the
+        columns of a callable are outputs, and not classes.
     memory : str or joblib.Memory, optional
         Where to cache the model's outputs, so that a search over `weighting` and
         `kernel_width` makes each sample once.
@@ -138,6 +141,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         output: str = "probability",
         image_shape: tuple[int, ...] | None = None,
         channel_axis: int | None = None,
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -155,6 +159,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         self.output = output
         self.image_shape = image_shape
         self.channel_axis = channel_axis
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs

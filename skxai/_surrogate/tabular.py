@@ -77,6 +77,9 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         and category dtypes need not be listed.
     output : {"log_odds", "probability"}, default="log_odds"
         What to explain of a classifier. Effects add up better in log-odds.
+    output_index : int, optional
+        Which output or label to explain, of a model with several. With it, the
+        columns of a callable are outputs, and not classes.
     memory : str or joblib.Memory, optional
         Where to cache the model's outputs for samples that it has seen.
     batch_size : int, optional
@@ -126,6 +129,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         max_features: int | None = None,
         categorical_features: Sequence[int | str] | None = None,
         output: str = "log_odds",
+        output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
         n_jobs: int | None = None,
@@ -139,6 +143,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         self.max_features = max_features
         self.categorical_features = categorical_features
         self.output = output
+        self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
         self.n_jobs = n_jobs

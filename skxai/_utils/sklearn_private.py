@@ -1,6 +1,7 @@
 """Every private name that skxai takes from scikit-learn."""
 
 from sklearn.base import _fit_context as fit_context
+from sklearn.calibration import _SigmoidCalibration as SigmoidCalibration
 from sklearn.linear_model._base import LinearClassifierMixin
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.neural_network._base import ACTIVATIONS, DERIVATIVES
@@ -24,6 +25,7 @@ __all__ = [
     "Interval",
     "LinearClassifierMixin",
     "Options",
+    "SigmoidCalibration",
     "StrOptions",
     "check_sample_weight",
     "fit_context",

@@ -8,6 +8,16 @@ from .typing import Array
 _MAX_PASSES = 64
 
 
+def check_finite(scores: Array) -> Array:
+    """Return `scores`, unless one is NaN or infinite and so has no rank."""
+    if not np.isfinite(scores).all():
+        raise ValueError(
+            "Some scores are not finite: the model's outputs or gradients overflow or "
+            "are undefined near these rows. Scale the data, or let a net return logits."
+        )
+    return scores
+
+
 class TopK:
     """Keep each row's `k` largest scores. Ties go to the earlier column."""
 
@@ -20,7 +30,7 @@ class TopK:
         """Take in the next columns."""
         k = self.scores.shape[1]
         # After the first few tiles, most rows have nothing to gain from one.
-        rows = np.flatnonzero(tile.max(axis=1) > self.scores[:, -1])
+        rows = np.flatnonzero(check_finite(tile.max(axis=1)) > self.scores[:, -1])
         columns = _largest(tile[rows], min(k, tile.shape[1]))
         scores = np.hstack([self.scores[rows], tile[rows[:, None], columns]])
         indices = np.hstack([self.indices[rows], columns + self._n_seen])

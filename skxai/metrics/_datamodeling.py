@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
 
-from .._models import Model
-from .._models.wrappers import find_explainer, weight_params
+from .._models import Model, adapt
+from .._models.compose.pipeline import find_explainer, weight_params
+from .._models.compose.replay import recover
+from .._models.training import Training
 from .._utils.cache import cached
 from .._utils.parallel import map_blocks
-from .._utils.rows import take
+from .._utils.rows import as_rows, take
 from .._utils.sklearn_private import Interval, validate_params
 from .._utils.typing import Array, Estimator, Rows
 
@@ -39,9 +42,9 @@ def linear_datamodeling_score(
     """Return the rank correlation between summed scores and real retraining (LDS).
 
     The final estimator is trained afresh on random subsets of the explainer's rows,
-    with the preprocessing held fixed. For each query, the sum of a subset's scores
-    is compared with the output of that subset's model. The result is the mean
-    Spearman correlation, as defined by Park et al. (TRAK, ICML 2023).
+    with the preprocessing and any resampling held fixed. For each query, the sum of a
+    subset's scores is compared with the output of that subset's model. The result is
+    the mean Spearman correlation, as defined by Park et al. (TRAK, ICML 2023).
 
     Parameters
     ----------
@@ -79,18 +82,22 @@ def linear_datamodeling_score(
     True
     """
     explainer, X = find_explainer(explainer, X)
-    queries, _ = explainer._prepare(X, None)
-    model: Model = explainer._model
+    check_is_fitted(explainer)
+    rows, labels = explainer.X_train_, explainer.y_train_
+    model, inputs = adapt(
+        explainer.estimator_, rows, explainer.batch_size, explainer.output_index
+    )
     on_loss = getattr(explainer, "target", None) == "loss" and not model.is_classifier
     scores = np.asarray(explainer.transform(X, y if on_loss else None))
 
+    is_weighted = explainer.sample_weight_ is not None
+    weights = explainer.sample_weight_ if is_weighted else np.ones(len(labels))
+    training = recover(model, rows, inputs, labels, weights)
     rng = check_random_state(random_state)
-    targets = model.encode(explainer.y_train_)
-    groups = targets if model.is_classifier else np.zeros(len(targets), dtype=np.intp)
+    groups = model.encode(labels) * model.is_classifier
     subsets = np.array([_subset(groups, fraction, rng) for _ in range(n_subsets)])
-    inputs, weights = model.prepare(explainer.X_train_), explainer._sample_weight
-    seeds, explained = rng.randint(2**31 - 1, size=n_subsets), model.predict(queries)
-    job = inputs, targets, weights, queries, explained
+    seeds, queries = rng.randint(2**31 - 1, size=n_subsets), model.prepare(as_rows(X))
+    job = training, is_weighted, queries, model.predict(queries)
 
     def retrain() -> Array:
         run = partial(_retrained_outputs, model, *job)
@@ -123,16 +130,19 @@ def _subset(groups: Array, fraction: float, rng: np.random.RandomState) -> Array
 
 def _retrained_outputs(
     model: Model,
-    inputs: Rows,
-    targets: Array,
-    weights: Array | None,
+    training: Training,
+    is_weighted: bool,
     queries: Rows,
     explained: Array,
     subset: Array,
     seed: Array,
 ) -> Array:
     """Return the queries' outputs from a model trained on one subset alone."""
-    rows = np.flatnonzero(subset)
-    params = weight_params(model.estimator, None if weights is None else weights[rows])
-    twin = model.retrained(take(inputs, rows), targets[rows], int(seed[0]), **params)
-    return twin.margin(queries, explained)
+    kept = subset[0] if training.sources is None else training.sources @ subset[0] > 0.5
+    rows = np.flatnonzero(kept)
+    params = weight_params(
+        model.estimator, training.weights[rows] if is_weighted else None
+    )
+    inputs, labels = take(training.inputs, rows), training.labels[rows]
+    twin = model.retrained(inputs, labels, int(seed[0]), **params)
+    return twin.outputs(queries, explained[:, None], "margin")[:, 0]

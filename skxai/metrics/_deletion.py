@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._models import Model, adapt
-from .._models.wrappers import snapshot
+from .._models.copying import snapshot
 from .._utils.blocks import runs
 from .._utils.images import ImageLayout, cast_pixels
 from .._utils.rows import as_rows, is_frame, n_rows, not_empty, take

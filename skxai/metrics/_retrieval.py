@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from .._models.wrappers import find_explainer
+from .._models.compose.pipeline import find_explainer
 from .._results.display import materialise
 from .._utils.rows import as_rows, n_rows, take
 from .._utils.sklearn_private import Interval, validate_params

@@ -2,15 +2,13 @@
 
 import numpy as np
 from scipy import sparse
-from sklearn.naive_bayes import CategoricalNB
-from sklearn.tree import BaseDecisionTree
 
 from ..._utils.blocks import rows_that_fit, runs
 from ..._utils.rows import dense, n_rows, stack
 from ..._utils.typing import Array, Estimator, Matrix, Rows
+from .. import adapter_for
 from ..base import Model, check_layer
-from ..holdout import Boosting, HistBoosting
-from ..wrappers import thaw
+from ..copying import thaw
 from .base import Gradients
 from .table import TableEmbedding
 
@@ -25,9 +23,8 @@ _ROWS_PER_CALL = 2**15
 def is_tree_model(estimator: Estimator) -> bool:
     """Tell whether a model sees its inputs only through thresholds."""
     estimator = thaw(estimator)
-    trees = BaseDecisionTree | Boosting | HistBoosting
     library = type(estimator).__module__.partition(".")[0]
-    if isinstance(estimator, trees) or library in {"xgboost", "lightgbm", "catboost"}:
+    if adapter_for(estimator).is_tree or library in {"xgboost", "lightgbm", "catboost"}:
         return True
     for name in "estimators_", "calibrated_classifiers_", "estimator_", "estimator":
         if (parts := getattr(estimator, name, None)) is not None:
@@ -42,9 +39,7 @@ def embed_table(model: Model, inputs: Rows) -> TableEmbedding:
             f"{model.name} must receive a table. Put the step that turns text into "
             "numbers before it in a Pipeline."
         )
-    categorical = getattr(model.estimator, "is_categorical_", None)
-    if isinstance(model.estimator, CategoricalNB):
-        categorical = np.ones(inputs.shape[1], dtype=bool)
+    categorical = model.categorical_columns(inputs.shape[1])
     return TableEmbedding(inputs, categorical, rescale=is_tree_model(model.estimator))
 
 

@@ -17,14 +17,22 @@ class Pass(Protocol):
     A *seed* is a gradient by the network's raw outputs, with one row for each input.
     """
 
-    #: (rows, classes) log-probabilities, or a regressor's (rows, 1) predictions.
+    #: (rows, classes) log-probabilities, or a regressor's (rows, 1) predictions,
+    #: for the chosen output.
     outputs: Array
+
+    def at_output(self, output: int) -> "Pass":
+        """Return the same pass, with `outputs` for another of several outputs."""
 
     def seed(self, gradient: Array) -> Array:
         """Turn a gradient by `outputs` into a seed."""
 
     def loss_seed(self, targets: Array) -> Array:
-        """Return the seed of each row's training loss, in float64."""
+        """Return the seed of each row's training loss, in float64.
+
+        Of several outputs, (rows,) targets give the loss of the chosen one alone, and
+        (rows, outputs) targets the whole.
+        """
 
     def blocks(self, seed: Array) -> Iterator[Outer]:
         """Backpropagate, and yield each layer's per-row gradients."""

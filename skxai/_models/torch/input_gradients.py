@@ -1,7 +1,7 @@
 """Gradients of a skorch net by autograd."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from ..._utils.rows import stack, take
 from ..._utils.typing import Array, Matrix, Rows
 from ..base import check_layer
-from ..net import Batch, NetModel, first_tensor, map_fields, to_numpy
-from .base import Gradients
+from ..gradients import Gradients
+from .tensors import Batch, first_tensor, map_fields, to_numpy
+
+if TYPE_CHECKING:
+    from .net import NetModel
 
 _AFFINE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -20,7 +23,7 @@ _AFFINE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 class NetGradients:
     """Cuts the net at a layer, and differentiates the rest of it."""
 
-    def __init__(self, model: NetModel, inputs: Rows, layer: str) -> None:
+    def __init__(self, model: "NetModel", inputs: Rows, layer: str) -> None:
         modules = dict(model.module.named_modules())
         check_layer(layer, filter(None, modules), model.name)
         self.model = model
@@ -106,7 +109,7 @@ class NetGradients:
         # Before the last layer there is no need to record a graph.
         with torch.set_grad_enabled(self.layer != "last"):
             output, leaves = self._forward(batch)
-            log_proba = self.model.log_proba(output)
+            log_proba = self.model.chosen_output(output)
             proba = self.model.check_proba(to_numpy(log_proba.exp()))
             if targets is None:
                 targets = self.model.choose(to_numpy(log_proba))

@@ -1,4 +1,4 @@
-"""What a skorch net's training did, and doing it again. Importing it loads torch."""
+"""What a skorch net's training did, and doing it again."""
 
 import threading
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from skorch.dataset import Dataset
 from torch import nn
 from torch.utils.data import Subset
 
-from .._utils.typing import Array, Estimator, Rows
+from ..._utils.randomness import kept_random_state
+from ..._utils.typing import Array, Estimator, Rows
 
 # A copy that kept these would overwrite the user's files, or write to their logs.
 _FILE_CALLBACKS = (
@@ -29,11 +30,10 @@ def trained_rows(net: Estimator, y: Array) -> Array | None:
     mask = np.ones(len(y), dtype=bool)
     if not net.train_split or not len(net.history):
         return mask
-    state = np.random.get_state()  # noqa: NPY002 - an unseeded split draws from it
-    first, second = (
-        net.train_split(Dataset(np.arange(len(y)), y), y)[1] for _ in range(2)
-    )
-    np.random.set_state(state)  # noqa: NPY002
+    with kept_random_state():
+        first, second = (
+            net.train_split(Dataset(np.arange(len(y)), y), y)[1] for _ in range(2)
+        )
     if (
         not isinstance(first, Subset)
         or not isinstance(first.dataset, Dataset)

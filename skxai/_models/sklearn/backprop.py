@@ -1,49 +1,46 @@
 """Per-row gradients of scikit-learn's MLPs and plain linear models, in NumPy."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import log_softmax
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.neural_network import MLPClassifier, MLPRegressor
+from scipy.special import expit, log_softmax
 
 from ..._utils.blocks import runs
 from ..._utils.rows import dense, stack
-from ..._utils.typing import Array, Estimator, Matmul, Matrix, Rows
-from ..base import Model, per_class
-from ..dense import DenseNetwork, dense_network
-from .base import LayerChoice, choose
-from .blocks import Outer
+from ..._utils.typing import Array, Matmul, Matrix, Rows
+from ..base import Model
+from ..layers.base import LayerChoice, choose
+from ..layers.blocks import Outer
+from ..links import per_class
+from .dense import DenseNetwork
 
-MLPS = (MLPClassifier, MLPRegressor)
 _ROWS_PER_PASS = 2048
 
 
-def is_numpy_network(estimator: Estimator) -> bool:
-    """Tell whether the model is affine layers under a cross-entropy or squared loss."""
-    return isinstance(estimator, (*MLPS, LogisticRegression, LinearRegression, Ridge))
-
-
 class NumpyNetwork:
-    """The layers are named ``"hidden_1"``, ``"hidden_2"``, ... and ``"output"``."""
+    """Affine layers under a cross-entropy, squared or (with `is_exp`) Poisson loss.
 
-    def __init__(self, model: Model, inputs: Rows, layers: LayerChoice) -> None:
-        estimator = model.estimator
-        if isinstance(estimator, MLPS):
-            stacked = DenseNetwork.of_mlp(estimator)
-        elif model.is_classifier:
-            stacked = dense_network(model, inputs)  # type: ignore[assignment]
-        else:
-            stacked = DenseNetwork(
-                [estimator.coef_.reshape(-1, 1)], [estimator.intercept_]
-            )
-        if stacked.one_vs_rest:
-            raise ValueError(f"A one-vs-rest {model.name} is not supported.")
+    They are named ``"hidden_1"``, ``"hidden_2"``, ... and ``"output"``. The weight
+    decay `alpha` comes with every batch of `batch_size` rows, or else once.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        stacked: DenseNetwork,
+        layers: LayerChoice,
+        *,
+        has_bias: bool = True,
+        is_exp: bool = False,
+        alpha: float = 0,
+        batch_size: int | None = None,
+    ) -> None:
         self.matmul: Matmul = np.matmul
         self.model, self.stacked = model, stacked
-        self.is_exp = getattr(estimator, "out_activation_", None) == "exp"
-        self.bias_width = int(getattr(estimator, "fit_intercept", True))
+        self.is_exp, self.bias_width = is_exp, int(has_bias)
+        self._alpha, self._batch_size = alpha, batch_size
         known = [*stacked.hidden, "output"]
         self.names = choose(known, layers, model.name)
         self.depths = [known.index(name) for name in self.names]
@@ -63,13 +60,10 @@ class NumpyNetwork:
         )
 
     def penalties(self, n_trained: float) -> list[Array]:
-        estimator = self.model.estimator
-        alpha = estimator.alpha
-        if estimator.solver != "lbfgs":  # the whole penalty comes with every batch
-            batch = 200 if estimator.batch_size == "auto" else estimator.batch_size
-            alpha *= n_trained / min(batch, n_trained)
+        alpha = self._alpha * max(1, n_trained / (self._batch_size or n_trained))
         return [
-            np.append(np.full(n_inputs - 1, alpha), 0) for n_inputs, _ in self.shapes
+            np.append(np.full(n_inputs - 1, alpha, float), 0)
+            for n_inputs, _ in self.shapes
         ]
 
     def mixed_gradient(self, row: Rows, target: Array, vectors: list[Array]) -> Array:
@@ -102,22 +96,48 @@ class NumpyPass:
     def __init__(self, network: NumpyNetwork, stacked: DenseNetwork, X: Matrix) -> None:
         self.network, self.stacked = network, stacked
         self.values = stacked.forward(X)
-        raw = self.values[-1].astype(np.float64)
-        if network.model.is_classifier:
+        self._raw = self.values[-1].astype(np.float64)
+        self._look_at(network.model.output_index or 0)
+
+    def _look_at(self, output: int) -> None:
+        model = self.network.model
+        self._columns = slice(output, output + 1 if model.n_outputs > 1 else None)
+        raw = self._raw[:, self._columns]
+        if model.is_classifier:
             self.outputs = log_softmax(per_class(raw), axis=1)
         else:
-            self.outputs = np.exp(raw) if network.is_exp else raw
+            self.outputs = np.exp(raw) if self.network.is_exp else raw
+
+    def at_output(self, output: int) -> "NumpyPass":
+        twin = copy(self)
+        twin._look_at(output)
+        return twin
+
+    def _spread(self, seed: Array) -> Array:
+        """Put the chosen output's seed among zeros for the others."""
+        whole = np.zeros_like(self._raw)
+        own = whole[:, self._columns]
+        own[:] = seed[:, -own.shape[1] :]
+        return whole
 
     def seed(self, gradient: Array) -> Array:
-        if not self.network.model.is_classifier:
-            return gradient * self.outputs if self.network.is_exp else gradient
-        gradient = gradient - np.exp(self.outputs) * gradient.sum(axis=1, keepdims=True)
-        return gradient[:, -self.values[-1].shape[1] :]
+        if self.network.model.is_classifier:
+            total = gradient.sum(axis=1, keepdims=True)
+            return self._spread(gradient - np.exp(self.outputs) * total)
+        return self._spread(
+            gradient * self.outputs if self.network.is_exp else gradient
+        )
 
     def loss_seed(self, targets: Array) -> Array:
-        if self.network.model.is_classifier:
+        is_classifier = self.network.model.is_classifier
+        if targets.ndim > 1:
+            link = (
+                expit if is_classifier else np.exp if self.network.is_exp else np.real
+            )
+            return link(self._raw) - targets
+        if is_classifier:
             return self.seed(-np.eye(self.outputs.shape[1])[targets])
-        return self.outputs - targets[:, None]
+        return self._spread(self.outputs - targets[:, None])
 
     def blocks(self, seed: Array) -> Iterator[Outer]:
         seed = seed.astype(self.values[-1].dtype)

@@ -1,25 +1,35 @@
 """What each of scikit-learn's linear models minimises."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn import linear_model as lm
+from sklearn.base import is_classifier
 from sklearn.svm import LinearSVC
+from sklearn.utils import compute_sample_weight
 
-from ..._utils.rows import dense, spaced, stack
-from ..._utils.typing import Array, Estimator, Matrix, Rows
+from ..._utils.rows import dense, spaced
+from ..._utils.sklearn_private import LinearClassifierMixin
+from ..._utils.typing import Array, Estimator, Rows
 from ..base import Model
-from ..dense import dense_network
+from ..layers import LayerChoice
+from ..links import normalised, per_class
 from ..losses import Excess, Hinge, Logistic, Loss, Softmax, Squared, Tweedie
-from .objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
+from ..objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
+from ..training import Training
+from .backprop import NumpyNetwork
+from .dense import DenseGradients, DenseNetwork, exact_gradients, with_own_link
+from .holdout import without_validation_rows
+from .linear_features import LinearFeatures, used_columns
 
 _RIDGES = (lm.Ridge, lm.RidgeCV, lm.RidgeClassifier, lm.RidgeClassifierCV)
 _NETS = (lm.Lasso, lm.LassoCV, lm.ElasticNet, lm.ElasticNetCV)
 _GLMS = (lm.PoissonRegressor, lm.GammaRegressor, lm.TweedieRegressor)
 _SGD = (lm.SGDClassifier, lm.SGDRegressor)
-LINEAR_MODELS = (
+_CONVEX = (
     lm.LogisticRegression,
     lm.LogisticRegressionCV,
     lm.LinearRegression,
@@ -45,14 +55,15 @@ class _Recipe:
     intercept_scaling: float | None = None
 
 
-def _chosen(model: Estimator, name: str) -> Any:
+def _chosen(model: Estimator, name: str, output: int = 0) -> Any:
     """Return a parameter's value, which a CV variant has chosen for itself."""
-    return np.ravel(getattr(model, f"{name}_" if hasattr(model, f"{name}_") else name))[
-        0
-    ]
+    values = np.ravel(
+        getattr(model, f"{name}_" if hasattr(model, f"{name}_") else name)
+    )
+    return values[output % len(values)]
 
 
-def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
+def _recipe(model: Estimator, is_softmax: bool, output: int) -> _Recipe:
     if isinstance(model, lm.LogisticRegression):
         C, l1_ratio = _chosen(model, "C"), _chosen(model, "l1_ratio")
         # Where `penalty` is set, it overrides both.
@@ -75,7 +86,7 @@ def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
         )
     if isinstance(model, lm.LinearRegression):
         return _Recipe(Squared(), 0)
-    alpha = _chosen(model, "alpha")
+    alpha = _chosen(model, "alpha", output)
     if isinstance(model, _RIDGES):
         return _Recipe(Squared(), alpha, scale=0.5)
     if isinstance(model, _NETS):
@@ -105,71 +116,92 @@ def _recipe(model: Estimator, is_softmax: bool) -> _Recipe:
     )
 
 
-@dataclass(frozen=True)
-class LinearFeatures:
-    """The input columns that the fit can move, centred where that changes nothing."""
+class LinearClassifier(Model):
+    """The adapter for any model with `coef_` and `intercept_` that is not below."""
 
-    width: int
-    columns: Array
-    center: Array
-    has_intercept: bool
-    is_sparse: bool
-    #: Columns that no training row uses, but whose weights a changed row would move.
-    unseen: Array
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return isinstance(estimator, LinearClassifierMixin)
 
-    def __call__(self, X: Matrix) -> Matrix:
-        if len(self.columns) < self.width:
-            X = X[:, self.columns]
-        n, width = X.shape
-        if self.is_sparse:
-            ones = np.ones((n, int(self.has_intercept)))
-            return stack([sparse.csr_array(X, dtype=np.float64), ones], axis=1)
-        features = np.empty((n, width + self.has_intercept))
-        np.subtract(dense(X), self.center, out=features[:, :width])
-        features[:, width:] = 1
-        return features
+    @property
+    def stack(self) -> DenseNetwork:
+        """The model as a network of one layer."""
+        weight = np.atleast_2d(dense(self.estimator.coef_)).T
+        bias = np.broadcast_to(np.ravel(self.estimator.intercept_), weight.shape[1])
+        return DenseNetwork([weight], [bias])
 
-    def slope(self, row: Matrix, vectors: Array) -> Array:
-        slopes = np.zeros((self.width, vectors.shape[1]))
-        slopes[self.columns] = vectors[: len(self.columns)]
-        return slopes
+    def input_gradients(self, inputs: Rows, layer: str) -> DenseGradients | None:
+        return exact_gradients(self, self.stack, layer)
 
-    def unseen_slope(self, row: Matrix, queries: Matrix) -> Array:
-        return (dense(queries) * self.unseen).T
 
-    def as_weights(self, vectors: Array) -> Array:
-        """Turn vectors over the features into the input's weights, then intercepts."""
-        intercepts = (
-            vectors[-1] - self.center @ vectors[:-1]
-            if self.has_intercept
-            else 0 * vectors[0]
+class ConvexLinearModel(LinearClassifier):
+    """The adapter for the linear models whose objective `_recipe` knows."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        # The multi-task models are subclasses, whose penalty ties their outputs.
+        is_tied = isinstance(estimator, lm.MultiTaskElasticNet)
+        return isinstance(estimator, _CONVEX) and not is_tied
+
+    @cached_property
+    def n_outputs(self) -> int:
+        if isinstance(self.estimator, lm.RidgeClassifier | lm.RidgeClassifierCV):
+            return super().n_outputs
+        return 1 if is_classifier(self.estimator) else len(self.stack.biases[0])
+
+    def objective(self, training: Training) -> ConvexModel:
+        return _describe(self, training)
+
+    def trained_rows(self, labels: Array) -> Array | None:
+        sgd = self.estimator
+        if not (isinstance(sgd, _SGD) and sgd.early_stopping):
+            return super().trained_rows(labels)
+        return without_validation_rows(
+            labels,
+            sgd.validation_fraction,
+            sgd.random_state,
+            stratify=self.is_classifier,
         )
-        return np.vstack([self.slope(None, vectors), intercepts])
 
 
-def _used_columns(X: Matrix) -> Array:
-    """Return a mask of the columns that are not all zero."""
-    if sparse.issparse(X):
-        return np.bincount(X.indices, X.data != 0, X.shape[1]) > 0
-    used = X[:100].any(axis=0)  # which settles most, without a pass over every row
-    used[~used] = X[:, ~used].any(axis=0)
-    return used
+class PlainLinearModel(ConvexLinearModel):
+    """The adapter for those that are also a network under its usual loss."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        plain = lm.LogisticRegression, lm.LinearRegression, lm.Ridge
+        return isinstance(estimator, plain)
+
+    def logits(self, inputs: Rows) -> Array:
+        # Binary probabilities round to 1 from log-odds of about 37.
+        is_own = (
+            type(self.estimator).predict_proba is lm.LogisticRegression.predict_proba
+        )
+        if len(self.classes) > 2 or not is_own:
+            return super().logits(inputs)
+        return per_class(self.estimator.decision_function(inputs))
+
+    def network(self, inputs: Rows, layers: LayerChoice) -> NumpyNetwork:
+        linked = with_own_link(self, self.stack) if self.is_classifier else None
+        if linked and linked.one_vs_rest:
+            raise ValueError(
+                f"A one-vs-rest {self.name} is no network. Use InfluenceExplainer."
+            )
+        has_bias = self.estimator.fit_intercept
+        return NumpyNetwork(self, self.stack, layers, has_bias=has_bias)
 
 
-def linear_model(
-    model: Model, inputs: Rows, targets: Array, weights: Array
-) -> ConvexModel:
+def _describe(model: ConvexLinearModel, training: Training) -> ConvexModel:
     """Describe what a linear model minimised on these rows."""
-    estimator, X = model.estimator, model.numeric(inputs)
-    coef = np.atleast_2d(dense(estimator.coef_)).T.astype(np.float64)
-    intercept = np.broadcast_to(np.ravel(estimator.intercept_), coef.shape[1])
-    network = (
-        dense_network(model, inputs)
-        if coef.shape[1] > 1 and hasattr(estimator, "predict_proba")
-        else None
-    )
-    is_softmax = network is not None and not network.one_vs_rest
-    recipe = _recipe(estimator, is_softmax)
+    estimator, X = model.estimator, model.numeric(training.inputs)
+    targets, weights = training.targets, training.folded_weights(X)
+    output = model.output_index or 0
+    stack = model.stack.only(output) if model.n_outputs > 1 else model.stack
+    coef, intercept = stack.weights[0].astype(np.float64), stack.biases[0]
+    has_softmax = coef.shape[1] > 1 and isinstance(estimator, lm.LogisticRegression)
+    linked = with_own_link(model, stack) if has_softmax else None
+    is_softmax = has_softmax and not (linked and linked.one_vs_rest)
+    recipe = _recipe(estimator, is_softmax, output)
     n_counted = {"weights": weights.sum(), "rows": len(weights), None: 1}[
         recipe.mean_over
     ]
@@ -191,6 +223,9 @@ def linear_model(
             targets,
             weights if counts_weights else None,
         )[targets, None]
+        if model.n_outputs > 1:
+            by_class = compute_sample_weight(estimator.class_weight, training.labels)
+            by_class = by_class[:, None]
         if n_classes > 2 and isinstance(estimator, LinearSVC | lm.SGDClassifier):
             by_class = np.where(labels > 0, by_class, 1)  # "the rest" is unweighted
         row_weights = row_weights * by_class
@@ -202,7 +237,7 @@ def linear_model(
     pins_zeros = l1 > 0 or getattr(estimator, "positive", False)
     free_intercept = estimator.fit_intercept and recipe.intercept_scaling is None
     is_sparse = sparse.issparse(X)
-    used = _used_columns(X)
+    used = used_columns(X)
     # With a free intercept any shift is exact, and a rough one removes large offsets.
     center = np.zeros(X.shape[1])
     if free_intercept and not is_sparse:
@@ -257,9 +292,14 @@ def linear_model(
             objectives, "exp" if is_log else "identity", None, "prediction"
         )
     if not isinstance(recipe.loss, Softmax | Logistic):
-        return ConvexModel(objectives, "identity", codes, "decision value")
+        return ConvexModel(objectives, "identity", codes, "decision value", _clipped)
     if len(codes) == 2:
         return ConvexModel(objectives, "identity", codes, "log-odds")
     return ConvexModel(
         objectives, "softmax" if is_softmax else "sigmoids", codes, "log-odds"
     )
+
+
+def _clipped(outputs: Array) -> Array:
+    """Return the probabilities of the modified Huber loss."""
+    return normalised((outputs.clip(-1, 1) + 1) / 2)

@@ -1,10 +1,9 @@
-"""Seeing through Pipelines, searches and frozen estimators, and copying them."""
+"""Telling whether an estimator is fitted, and copying it."""
 
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any, TypeVar
 
-from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
@@ -13,8 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._utils.optional import is_instance
 from .._utils.pickling import with_attributes
-from .._utils.sklearn_private import BaseSearchCV
-from .._utils.typing import Estimator, Rows
+from .._utils.typing import Estimator
 
 T = TypeVar("T")
 
@@ -49,56 +47,6 @@ def thaw(estimator: Estimator) -> Estimator:
     while isinstance(estimator, FrozenEstimator):
         estimator = estimator.estimator
     return estimator
-
-
-def flatten(estimator: Estimator) -> list[Estimator]:
-    """List the steps that data goes through when a fitted `estimator` predicts."""
-    estimator = thaw(estimator)
-    if isinstance(estimator, BaseSearchCV):
-        check_is_fitted(estimator)
-        if not estimator.refit:
-            raise ValueError("The search has refit=False, so it holds no fitted model.")
-        return flatten(estimator.best_estimator_)
-    if isinstance(estimator, Pipeline):
-        return [step for _, part in estimator.steps for step in flatten(part)]
-    # imbalanced-learn's samplers act in `fit` alone.
-    skipped = estimator in (None, "passthrough") or hasattr(estimator, "fit_resample")
-    return [] if skipped else [estimator]
-
-
-def split_pipeline(estimator: Estimator) -> tuple[list[Estimator], Estimator]:
-    """Return a fitted estimator's preprocessing steps and its final estimator."""
-    *steps, final = flatten(estimator)
-    return steps, final
-
-
-def find_explainer(obj: Estimator, X: Rows) -> tuple[Estimator, Rows]:
-    """Return the explainer in a Pipeline or search, and `X` as it would get it."""
-    for step in flatten(obj):
-        if hasattr(step, "explain"):
-            return step, X
-        if X is not None and hasattr(step, "transform"):
-            X = step.transform(X)
-    raise TypeError(
-        f"This {type(obj).__name__} holds no explainer. Wrap the model in one first, "
-        "as in KSDExplainer(model).fit(X_train, y_train)."
-    )
-
-
-def weight_params(estimator: Estimator, sample_weight: Any) -> dict[str, Any]:
-    """Return the arguments of `fit` that take sample weights to the last step."""
-    if sample_weight is None:
-        return {}
-    prefix = ""
-    while not get_config()["enable_metadata_routing"]:
-        if isinstance(estimator, Pipeline):
-            name, estimator = estimator.steps[-1]
-            prefix += f"{name}__"
-        elif isinstance(estimator, BaseSearchCV):
-            estimator = estimator.estimator
-        else:
-            break
-    return {f"{prefix}sample_weight": sample_weight}
 
 
 def check_trainable(estimator: Estimator) -> None:
@@ -155,12 +103,25 @@ def replaced(obj: T, **attributes: Any) -> T:
     return with_attributes(object.__new__(type(obj)), vars(obj) | attributes)
 
 
+def nested(obj: Any, through: tuple[type, ...] = (list, tuple)) -> Iterator[Any]:
+    """Yield an estimator and its attributes, and theirs, but not a net's or a frozen's.
+
+    Containers of the types in `through` are opened.
+    """
+    if isinstance(obj, through):
+        for item in obj.values() if isinstance(obj, dict) else obj:  # type: ignore[attr-defined]
+            if not isinstance(item, str | int | float | None):
+                yield from nested(item, through)
+        return
+    yield obj
+    if isinstance(obj, BaseEstimator) and not (is_net(obj) or thaw(obj) is not obj):
+        yield from nested(list(vars(obj).values()), through)
+
+
 def _nets(obj: Any) -> Iterator[Estimator]:
     """Find the skorch nets in an estimator, however it nests them."""
-    if is_net(obj):
-        yield obj
-    elif isinstance(obj, BaseEstimator):
-        yield from _nets(list(vars(obj).values()))
-    elif isinstance(obj, list | tuple):
-        for item in obj:
-            yield from _nets(item)
+    for part in nested(obj):
+        if is_net(part):
+            yield part
+        elif isinstance(part, FrozenEstimator):
+            yield from _nets(part.estimator)

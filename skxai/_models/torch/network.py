@@ -1,8 +1,9 @@
 """Per-row gradients of a skorch net."""
 
 from collections.abc import Callable, Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,16 +14,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..._utils.rows import n_rows, take
 from ..._utils.typing import Array, Matmul, Rows
 from ..base import Model
-from ..net import Batch, NetModel, matmul, to_numpy
-from .base import LayerChoice, choose
-from .blocks import Lookup, Outer
+from ..layers.base import LayerChoice, choose
+from ..layers.blocks import Lookup, Outer
 from .taps import Tap, Tapping
+from .tensors import Batch, matmul, to_numpy
+
+if TYPE_CHECKING:
+    from .net import NetModel
 
 
 class TorchNetwork:
     """The layers are named after the modules that own their weights."""
 
-    def __init__(self, model: NetModel, inputs: Rows, layers: LayerChoice) -> None:
+    def __init__(self, model: "NetModel", inputs: Rows, layers: LayerChoice) -> None:
         self.net = model
         self.model: Model = model
         self.matmul: Matmul = matmul
@@ -97,7 +101,7 @@ class TorchNetwork:
         return penalties
 
     @cached_property
-    def _summing(self) -> NetModel:
+    def _summing(self) -> "NetModel":
         """The net with its criterion in float64, and summing over rows if it can."""
         twin = self.net.with_parts(criterion_=deepcopy(self.net.estimator.criterion_))
         criterion = twin.estimator.criterion_
@@ -112,15 +116,18 @@ class TorchNetwork:
 
     def summed_loss(self, raw: Tensor, targets: Array) -> Tensor:
         """Return the sum of the rows' own training losses."""
-        raw = raw.double()
+        raw, n_outputs = raw.double(), self.net.n_outputs
         y = torch.tensor(targets, device=raw.device)
-        if raw[0].numel() == 1:
+        if raw[0].numel() == n_outputs:
             y = y.double().reshape(raw.shape)
         loss = self._summing.estimator.get_loss
         total = loss(raw, y)
         doubled = loss(torch.cat([raw, raw]).detach(), torch.cat([y, y]))
-        is_mean = abs(doubled - total) < abs(doubled - 2 * total)
-        return total * len(raw) if is_mean else total
+        if abs(doubled - total) < abs(doubled - 2 * total):
+            return total * len(raw)
+        # A criterion's mean is over the outputs too.
+        was_mean = getattr(self.net.estimator.criterion_, "reduction", None) == "mean"
+        return total / n_outputs if was_mean else total
 
     def mixed_gradient(self, row: Rows, target: Array, vectors: list[Array]) -> Array:
         x = next(self.net.batches(row))
@@ -163,12 +170,18 @@ class TorchPass:
         for tap in tapping.taps:
             self.taps.setdefault(tap.name, []).append(tap)
         self._leaf = self.raw.detach().double().requires_grad_()
-        self._outputs = (
-            net.log_proba(self._leaf)
-            if net.is_classifier
-            else self._leaf.reshape(len(self.raw), -1)
-        )
+        self._look_at(net.output_index or 0)
+
+    @torch.enable_grad()
+    def _look_at(self, output: int) -> None:
+        self._output = output
+        self._outputs = self.network.net.chosen_output(self._leaf, output)
         self.outputs = to_numpy(self._outputs)
+
+    def at_output(self, output: int) -> "TorchPass":
+        twin = copy(self)
+        twin._look_at(output)
+        return twin
 
     def seed(self, gradient: Array) -> Array:
         by_outputs = torch.tensor(gradient).to(self._outputs)
@@ -179,10 +192,14 @@ class TorchPass:
 
     @torch.enable_grad()
     def loss_seed(self, targets: Array) -> Array:
+        counted: Array | int = 1
+        if (n_outputs := self.network.net.n_outputs) > targets[0].size:
+            counted = np.arange(n_outputs) == self._output
+            targets = np.outer(targets, counted)
         (seed,) = torch.autograd.grad(
             self.network.summed_loss(self._leaf, targets), self._leaf
         )
-        return to_numpy(seed).reshape(len(seed), -1)
+        return to_numpy(seed).reshape(len(seed), -1) * counted
 
     def any_seed(self) -> Array:
         """Return a seed that reaches every layer, from the second row alone."""

@@ -1,58 +1,22 @@
-"""The leaves that rows reach in scikit-learn's tree models, and how they grew."""
+"""The leaves that rows reach in scikit-learn's boosters, and how they grew."""
 
-from collections.abc import Iterator
 from copy import copy
 from typing import Any
 
 import numpy as np
-from sklearn import ensemble, tree
+from sklearn import ensemble
 from sklearn.utils.validation import validate_data
 
-from .._utils.sklearn_private import openmp_threads
-from .._utils.typing import Array, Estimator, Rows
-from .base import Model
-from .holdout import Boosting, HistBoosting
+from ..._utils.sklearn_private import openmp_threads
+from ..._utils.typing import Array, Estimator, Rows
+from ..base import Model
+from ..sklearn.holdout import without_validation_rows
+from ..training import Training
 
-FORESTS = (
-    tree.DecisionTreeClassifier,
-    tree.DecisionTreeRegressor,
-    ensemble.RandomForestClassifier,
-    ensemble.RandomForestRegressor,
-    ensemble.ExtraTreesClassifier,
-    ensemble.ExtraTreesRegressor,
+HistBoosting = (
+    ensemble.HistGradientBoostingClassifier | ensemble.HistGradientBoostingRegressor
 )
-BOOSTERS = (*Boosting.__args__, *HistBoosting.__args__)
-
-
-class Forest:
-    """A decision tree or a forest of them."""
-
-    def __init__(self, model: Model) -> None:
-        self.estimator = model.estimator
-        parts = getattr(self.estimator, "estimators_", [self.estimator])
-        self.trees = [part.tree_ for part in parts]
-        self.sizes = [tree.node_count for tree in self.trees]
-
-    def leaves(self, inputs: Rows) -> Array:
-        """Return (trees, rows) node numbers."""
-        return self.estimator.apply(inputs).reshape(-1, len(self.trees)).T
-
-    def draws(self, n_rows: int) -> Iterator[Array]:
-        """Yield how often each tree drew each row, supposing these are its rows."""
-        estimator = self.estimator
-        if getattr(estimator, "bootstrap", False) and estimator._n_samples == n_rows:
-            return (
-                np.bincount(s, minlength=n_rows) for s in estimator.estimators_samples_
-            )
-        return (np.ones(n_rows) for _ in self.trees)
-
-
-def parents(tree: Any) -> Array:
-    """Return each node's parent. The root is its own."""
-    result = np.zeros(tree.node_count, dtype=np.intp)
-    splits = np.flatnonzero(tree.children_left >= 0)
-    result[tree.children_left[splits]] = result[tree.children_right[splits]] = splits
-    return result
+Boosting = ensemble.GradientBoostingClassifier | ensemble.GradientBoostingRegressor
 
 
 class Booster:
@@ -130,3 +94,32 @@ def _numbering_its_leaves(predictor: Any) -> Any:
     predictor.nodes = predictor.nodes.copy()
     predictor.nodes["value"] = np.arange(len(predictor.nodes))
     return predictor
+
+
+class BoostingModel(Model):
+    """The adapter for plain and histogram gradient boosting."""
+
+    is_tree = True
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return isinstance(estimator, Boosting | HistBoosting)
+
+    def categorical_columns(self, n_columns: int) -> Array | None:
+        return getattr(self.estimator, "is_categorical_", None)
+
+    def boosted_trees(self, training: Training) -> Booster:
+        return Booster(self)
+
+    def trained_rows(self, labels: Array) -> Array | None:
+        booster = self.estimator
+        if isinstance(booster, HistBoosting):
+            holds_out = booster.do_early_stopping_ and booster.validation_fraction
+            seed = int(booster._random_seed)
+        else:
+            holds_out, seed = booster.n_iter_no_change is not None, booster.random_state
+        if not holds_out:
+            return super().trained_rows(labels)
+        return without_validation_rows(
+            labels, booster.validation_fraction, seed, stratify=self.is_classifier
+        )

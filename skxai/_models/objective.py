@@ -1,15 +1,16 @@
 """A convex model as one or more penalised losses over linear outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import numpy as np
 from scipy.sparse.linalg import lsqr
-from scipy.special import expit, log_expit
+from scipy.special import expit, log_expit, softmax
 
-from ..._utils.typing import Array, Matrix
-from ..base import log_odds, log_odds_gradient, per_class
-from ..losses import Hinge, Loss
+from .._utils.typing import Array, Matrix
+from .links import log_odds, log_odds_gradient
+from .losses import Hinge, Loss
 
 # Solvers for the hinge stop when the rows on the margin are within about 1e-3 of it.
 _ON_MARGIN = 3e-3
@@ -26,6 +27,9 @@ class Features(Protocol):
 
     def unseen_slope(self, row: Matrix, queries: Matrix) -> Array:
         """Do the same for the part of the kernel with `queries` that features omit."""
+
+    def as_weights(self, vectors: Array) -> Array:
+        """Turn vectors over the features into the input's weights, then intercepts."""
 
 
 @dataclass(kw_only=True)
@@ -103,16 +107,29 @@ class ConvexModel:
     #: (classes, outputs) each class's label in each output. None for a regressor.
     codes: Array | None
     units: str
+    #: Turns outputs into probabilities, where that is neither a softmax nor sigmoids.
+    proba: Callable[[Array], Array] | None = None
 
     def labels(self, targets: Array) -> Array:
         """Return the label that `targets` gives each output."""
         return targets[:, None] if self.codes is None else self.codes[targets]
 
-    def predict(self, outputs: Array) -> Array:
-        """Return the predicted targets, unless they are decided by votes."""
-        if self.codes is None:
-            return np.exp(outputs[:, 0]) if self.link == "exp" else outputs[:, 0]
-        return per_class(outputs).argmax(axis=1)
+    def respond(self, outputs: Array, method: str) -> Array:
+        """Return the columns that the estimator's `method` gives at these outputs."""
+        if method == "predict":
+            return np.exp(outputs) if self.link == "exp" else outputs
+        if method == "decision_function":
+            if self.link != "votes" or self.codes is None:
+                return outputs
+            classes = (np.full(len(outputs), k) for k in range(len(self.codes)))
+            return np.array([self.explained(outputs, k)[0] for k in classes]).T
+        if self.proba is not None:
+            return self.proba(outputs)
+        if outputs.shape[1] == 1:
+            return expit(np.array([-outputs[:, 0], outputs[:, 0]]).T)
+        return softmax(
+            outputs if self.link == "softmax" else log_expit(outputs), axis=1
+        )
 
     def explained(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
         """Return the explained quantity, before any exp, and its gradient."""

@@ -15,17 +15,19 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpstrf
+from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import pairwise_kernels
 from sklearn.svm import SVC
 
 from ..._utils.rows import dense
-from ..._utils.typing import Array, Estimator, Matrix, Rows
+from ..._utils.typing import Array, Estimator, Matrix
 from ..base import Model
+from ..links import normalised
 from ..losses import Hinge, Loss, Squared
-from .objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
+from ..objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
+from ..training import Training
 
-KERNEL_MODELS = (SVC, KernelRidge)
 _MAX_LANDMARKS = 15_000
 
 Kernel = Callable[[Matrix, Matrix], Array]
@@ -59,6 +61,9 @@ class KernelFeatures:
 
     def unseen_slope(self, row: Matrix, queries: Matrix) -> Array:
         return self._kernel_slope(row, queries) - self.slope(row, self(queries).T)
+
+    def as_weights(self, vectors: Array) -> Array:
+        raise ValueError("parameter_influence needs a linear model.")
 
     def _kernel_slope(self, row: Matrix, others: Matrix) -> Array:
         """Take central differences, which serve any kernel."""
@@ -151,51 +156,84 @@ def _objective(
     )
 
 
-def kernel_model(
-    model: Model, inputs: Rows, targets: Array, weights: Array
-) -> ConvexModel:
-    """Describe what a kernel model minimised on these rows."""
-    estimator, X = model.estimator, model.numeric(inputs).astype(np.float64)
-    kernel = _kernel(estimator)
-    if isinstance(estimator, KernelRidge):
-        outputs = kernel(
-            X, estimator.X_fit_.astype(np.float64)
-        ) @ estimator.dual_coef_.reshape(-1, 1)
-        alpha = np.ravel(estimator.alpha)[0]
+def _coupled(slopes: Array, shifts: Array, n_classes: int, outputs: Array) -> Array:
+    """Return libsvm's probabilities, from a sigmoid for each pair (Wu et al. 2004)."""
+    # scikit-learn turns the sign of a binary decision value.
+    margins = -outputs if n_classes == 2 else outputs
+    wins = expit(-(slopes * margins + shifts)).clip(1e-7, 1 - 1e-7)
+    if n_classes == 2:
+        return np.hstack([wins, 1 - wins])
+    losses = np.zeros((len(outputs), n_classes, n_classes))
+    first, second = np.triu_indices(n_classes, 1)
+    losses[:, first, second], losses[:, second, first] = 1 - wins, wins
+    cost = np.square(losses).sum(axis=2)[..., None] * np.eye(n_classes)
+    cost -= losses * losses.swapaxes(1, 2)
+    return normalised(np.linalg.solve(cost + 1, np.ones((n_classes, 1)))[..., 0])
+
+
+class KernelModel(Model):
+    """The adapter for SVC and KernelRidge."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return isinstance(estimator, SVC | KernelRidge)
+
+    def objective(self, training: Training) -> ConvexModel:
+        X = self.numeric(training.inputs).astype(np.float64)
+        describe = self._classifier if self.is_classifier else self._ridge
+        weights = training.folded_weights(X)
+        return describe(_kernel(self.estimator), X, training.targets, weights)
+
+    def _ridge(
+        self, kernel: Kernel, X: Matrix, targets: Array, weights: Array
+    ) -> ConvexModel:
+        ridge, index = self.estimator, self.output_index or 0
+        dual = ridge.dual_coef_.reshape(-1, self.n_outputs)[:, [index]]
+        outputs = kernel(X, ridge.X_fit_.astype(np.float64)) @ dual
+        alpha = np.broadcast_to(np.ravel(ridge.alpha), self.n_outputs)[index]
         objective = _objective(
             kernel, X, Squared(), outputs, targets[:, None], weights / 2, alpha, None
         )
         return ConvexModel([objective], "identity", None, "prediction")
 
-    classes = np.eye(len(model.classes))
-    pairs = np.transpose([first - second for first, second in combinations(classes, 2)])
-    codes = one_vs_rest_codes(2) if len(classes) == 2 else pairs
-    weights = (
-        weights
-        * class_weights(estimator.class_weight, model.classes, targets, None)[targets]
-    )
-    pairwise = copy(estimator).set_params(decision_function_shape="ovo")
-    vars(pairwise).pop("feature_names_in_", None)
-    as_trained = sparse.csr_matrix(X) if estimator._sparse else dense(X)
-    margins = pairwise.decision_function(as_trained).reshape(len(targets), -1)
-    objectives = [
-        _objective(
-            kernel,
-            X,
-            Hinge(),
-            outputs[:, None],
-            labels[:, None],
-            weights * np.abs(labels),
-            1 / estimator.C,
-            intercept,
+    def _classifier(
+        self, kernel: Kernel, X: Matrix, targets: Array, weights: Array
+    ) -> ConvexModel:
+        estimator = self.estimator
+        classes = np.eye(len(self.classes))
+        pairs = np.transpose(
+            [first - second for first, second in combinations(classes, 2)]
         )
-        for outputs, labels, intercept in zip(
-            margins.T, codes[targets].T, estimator.intercept_, strict=True
+        codes = one_vs_rest_codes(2) if len(classes) == 2 else pairs
+        weights = (
+            weights
+            * class_weights(estimator.class_weight, self.classes, targets, None)[
+                targets
+            ]
         )
-    ]
-    return ConvexModel(
-        objectives,
-        "identity" if len(classes) == 2 else "votes",
-        codes,
-        "decision value",
-    )
+        pairwise = copy(estimator).set_params(decision_function_shape="ovo")
+        vars(pairwise).pop("feature_names_in_", None)
+        as_trained = sparse.csr_matrix(X) if estimator._sparse else dense(X)
+        margins = pairwise.decision_function(as_trained).reshape(len(targets), -1)
+        objectives = [
+            _objective(
+                kernel,
+                X,
+                Hinge(),
+                outputs[:, None],
+                labels[:, None],
+                weights * np.abs(labels),
+                1 / estimator.C,
+                intercept,
+            )
+            for outputs, labels, intercept in zip(
+                margins.T, codes[targets].T, estimator.intercept_, strict=True
+            )
+        ]
+        return ConvexModel(
+            objectives,
+            "identity" if len(classes) == 2 else "votes",
+            codes,
+            "decision value",
+            partial(_coupled, estimator._probA, estimator._probB, len(classes)),
+        )

@@ -1,0 +1,176 @@
+"""Influence through steps and wrappers, from the engines of the models inside."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from .._models import Model
+from .._models.capabilities import Responder
+from .._models.training import Training
+from .._utils.blocks import join_blocks
+from .._utils.rows import dense, take
+from .._utils.typing import Array, Matrix, Rows
+from .engine import Engine
+from .outputs import OutputEngine
+
+
+def inherit_limits(engine: Engine, parts: Sequence[Engine]) -> None:
+    """Give a wrapper's engine the doubts and caveats of its parts."""
+    engine.doubt = next((part.doubt for part in parts if part.doubt), "")
+    engine.caveats = tuple(dict.fromkeys(c for part in parts for c in part.caveats))
+    engine.verifies_rows = any(part.verifies_rows for part in parts)
+    engine.reaches_certainty = any(part.reaches_certainty for part in parts)
+
+
+class MappedEngine(OutputEngine):
+    """An engine whose model was trained on other rows, or gets other inputs.
+
+    `model` and `training` are those outside. `prepare` turns their inputs into the
+    inner engine's, and a row gets its share of each of the `inner` training rows.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        training: Training,
+        engine: Engine,
+        inner: Training,
+        prepare: Callable[[Rows], Rows],
+    ) -> None:
+        self._engine, self._inner, self._prepare = engine, inner, prepare
+        inherit_limits(self, [engine])
+        self._sources: Matrix | None = inner.sources
+        super().__init__(model, training, "output")
+        self.units, self.max_queries = engine.units, engine.max_queries
+        self.query_bytes = engine.query_bytes
+        if self._sources is not None:
+            self.query_bytes += 256 * max(self._sources.shape)
+
+    def _credited(self, scores: Array) -> Array:
+        """Turn the last axis from the inner training rows into the outer ones."""
+        if self._sources is None:
+            return scores
+        flat = scores.reshape(-1, scores.shape[-1]) @ self._sources
+        return flat.reshape(*scores.shape[:-1], -1)
+
+    def scores(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterator[Array]]:
+        if targets is None:
+            targets = self._model.predict(inputs)
+        tiles = self._engine.scores(self._prepare(inputs), targets)[1]
+        if self._sources is None:
+            return targets, tiles
+        scores = join_blocks(tiles, self._sources.shape[0], axis=1)
+        return targets, iter([np.ascontiguousarray(self._credited(scores))])
+
+    def outputs(self, inputs: Rows) -> Array:
+        return self._engine.outputs(self._prepare(inputs))
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        return self._engine.respond(outputs, method)
+
+    def all_effects(self, inputs: Rows, n_outputs: int) -> Array:
+        return self._credited(
+            self._engine.all_effects(self._prepare(inputs), n_outputs)
+        )
+
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        return self._credited(
+            self._engine.pooled_effects(self._prepare(inputs), pooling)
+        )
+
+    def left_out(self) -> Array:
+        inner = self._engine.left_out()
+        if self._sources is None:
+            return inner
+        # A row that was not trained on is left out already.
+        outputs = self.outputs(self._training.inputs).astype(np.float64)
+        copies, rows, _ = sparse.find(self._sources == 1)
+        rows, first = np.unique(rows, return_index=True)
+        outputs[rows] = inner[copies[first]]
+        return outputs
+
+    def self_influence(self) -> Array:
+        is_same = self._sources is None
+        return self._engine.self_influence() if is_same else super().self_influence()
+
+    def mislabel_scores(self) -> Array:
+        is_same = self._sources is None
+        return self._engine.mislabel_scores() if is_same else super().mislabel_scores()
+
+    def _inner_rows(self, rows: Array) -> tuple[Array, Array]:
+        """Return the inner rows that come from `rows`, and (those, rows) shares."""
+        if self._sources is None:
+            return rows, np.eye(len(rows))
+        shares = self._sources[:, rows]
+        inner = np.union1d(shares.nonzero()[0], [0])  # an engine needs a row
+        return inner, shares[inner]
+
+    def parameter_influence(self, rows: Array) -> Array:
+        if self._sources is None:
+            return self._engine.parameter_influence(rows)
+        inner, shares = self._inner_rows(rows)
+        changes = self._engine.parameter_influence(inner)
+        return (shares.T @ changes.reshape(len(inner), -1)).reshape(
+            -1, *changes.shape[1:]
+        )
+
+    def perturbation_influence(
+        self, inputs: Rows, targets: Array, rows: Array, training: Rows
+    ) -> Array:
+        inner, shares = self._inner_rows(rows)
+        slopes = self._engine.perturbation_influence(
+            self._prepare(inputs), targets, inner, take(self._inner.inputs, inner)
+        )
+        return np.einsum("qi...,ir->qr...", slopes, dense(shares))
+
+
+class CombinedEngine(OutputEngine):
+    """A fixed function of several parts, whose outputs stand side by side."""
+
+    def __init__(
+        self,
+        model: Model,
+        training: Training,
+        target: str,
+        parts: Sequence[Engine],
+        combine: Callable[[Sequence[Responder], str], Array],
+    ) -> None:
+        self._parts, self._combine = parts, combine
+        inherit_limits(self, parts)
+        row = take(training.inputs, slice(1))
+        self._widths = [part.outputs(row).shape[1] for part in parts]
+        self._columns = [
+            slice(*ends) for ends in pairwise(np.cumsum([0, *self._widths]))
+        ]
+        super().__init__(model, training, target)
+        self.query_bytes += max(part.query_bytes for part in parts)
+
+    def outputs(self, inputs: Rows) -> Array:
+        return np.hstack(
+            [part.outputs(inputs) for part in self._parts], dtype=np.float64
+        )
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        pairs = zip(self._parts, self._columns, strict=True)
+        parts = [partial(part.respond, outputs[:, own]) for part, own in pairs]
+        return self._combine(parts, method)
+
+    def left_out(self) -> Array:
+        return np.hstack([part.left_out() for part in self._parts])
+
+    def all_effects(self, inputs: Rows, n_outputs: int) -> Array:
+        pairs = zip(self._parts, self._widths, strict=True)
+        return np.concatenate(
+            [part.all_effects(inputs, width) for part, width in pairs]
+        )
+
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        pairs = zip(self._parts, self._columns, strict=True)
+        return np.sum(
+            [p.pooled_effects(inputs, pooling[own]) for p, own in pairs], axis=0
+        )

@@ -1,0 +1,1 @@
+"""Adapters for gradient boosting, one file for each library."""

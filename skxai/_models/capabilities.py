@@ -1,0 +1,151 @@
+"""What an adapter may offer beyond predictions. Engines ask with `isinstance`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+
+from .._utils.typing import Array, Matrix, Rows
+from .base import Model
+from .calibrators import Calibrator
+from .gradients.base import GradientSource
+from .layers import LayerChoice, Network
+from .objective import ConvexModel
+from .training import Part, Training
+
+#: A net's state dict, and the learning rate there.
+Checkpoint = tuple[dict[str, Any], float]
+#: Given the name of a method, returns the columns that one part of a wrapper gives.
+Responder = Callable[[str], Array]
+
+
+@runtime_checkable
+class HasFeatures(Protocol):
+    """A model with a space of its own in which to compare rows."""
+
+    def features(self, inputs: Rows, layer: str) -> Callable[[Rows], Matrix]:
+        """Return the map from inputs to values at `layer`, given training inputs."""
+
+
+@runtime_checkable
+class HasInputGradients(Protocol):
+    """A classifier that can be differentiated by its input, or by a hidden layer."""
+
+    def input_gradients(self, inputs: Rows, layer: str) -> GradientSource | None:
+        """Return exact gradients, or None if they would not be the estimator's."""
+
+
+@runtime_checkable
+class HasObjective(Protocol):
+    """A model at the optimum of a convex objective."""
+
+    def objective(self, training: Training) -> ConvexModel:
+        """Describe what it minimised. The proof is that the gradient vanishes."""
+
+
+class ClosedForm(Protocol):
+    """A classifier's logits, and exactly what each training row adds to them."""
+
+    #: Any reason to doubt that these rows trained it.
+    doubt: str
+
+    def logits(self, inputs: Rows) -> Array:
+        """Return (queries, classes) logits."""
+
+    def effects(self, inputs: Rows, output: int, pooling: Array | None) -> Array:
+        """Return one logit with each row minus without it, as `Engine.effects` does."""
+
+    def own_effects(self) -> Array:
+        """Return each training row's effect on its own logits."""
+
+
+@runtime_checkable
+class HasClosedForm(Protocol):
+    """A classifier whose refit without a row has a formula."""
+
+    def closed_form(self, training: Training) -> ClosedForm:
+        """Describe it, and check the model's statistics against these rows."""
+
+
+@runtime_checkable
+class HasForest(Protocol):
+    """A model that averages the leaves of its trees."""
+
+    def forest(self, training: Training) -> Any:
+        """Describe the trees, and how they grew."""
+
+
+@runtime_checkable
+class HasBoostedTrees(Protocol):
+    """A model that sums trees, each fitted to the errors of those before."""
+
+    def boosted_trees(self, training: Training) -> Any:
+        """Describe the trees, and how they grew."""
+
+
+@runtime_checkable
+class HasLayers(Protocol):
+    """A model whose parameters' gradients can be had row by row."""
+
+    def network(self, inputs: Rows, layers: LayerChoice) -> Network:
+        """Return the source of gradients for some `layers`."""
+
+
+@runtime_checkable
+class HasCheckpoints(Protocol):
+    """A net whose earlier weights may have been kept."""
+
+    def read_checkpoints(self, checkpoints: Sequence[Any] | None) -> list[Checkpoint]:
+        """Return the weights and learning rate of each given or recorded checkpoint."""
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Self:
+        """Return the model at one of its checkpoints."""
+
+
+@runtime_checkable
+class Delegates(Protocol):
+    """A wrapper that takes its scores from one model, and only decides otherwise."""
+
+    def delegate(self, training: Training) -> Part:
+        """Return that model."""
+
+
+@runtime_checkable
+class Combines(Protocol):
+    """A wrapper whose outputs are a fixed function of several models'."""
+
+    def parts(self, training: Training) -> list[Part]:
+        """Return those models."""
+
+    def combine(self, parts: Sequence[Responder], method: str) -> Array:
+        """Return the columns of the wrapper's `method`, row by row from the parts'."""
+
+
+class Calibration(NamedTuple):
+    """A classifier and its calibrator."""
+
+    base: Part
+    #: The calibration rows, each lot with the classifier that scored it.
+    held_out: list[tuple[Part, Array]]
+    calibrator: Calibrator
+    #: Whether the wrapper took the classifier as it was, and did not train it.
+    is_frozen: bool = False
+
+
+@runtime_checkable
+class Calibrates(Protocol):
+    """A wrapper that `Combines` calibrated classifiers."""
+
+    def calibrations(self, training: Training) -> list[Calibration]:
+        """Return those classifiers."""
+
+    def combine(self, parts: Sequence[Responder], method: str) -> Array:
+        """See `Combines`."""
+
+
+def alternative(model: Model) -> str:
+    """Advise an explainer that does take `model`."""
+    trained = HasObjective, HasClosedForm, HasForest, HasBoostedTrees, HasLayers
+    if isinstance(model, (*trained, Delegates, Combines, Calibrates)):
+        return "Use InfluenceExplainer."
+    if model.is_classifier and model.methods:
+        return "KSDExplainer finds the training rows that it treats like a query."
+    return "LimeTabularExplainer finds the columns behind its predictions."

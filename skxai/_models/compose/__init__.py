@@ -1,0 +1,1 @@
+"""Pipelines and wrappers: what their parts trained on, and how they combine."""

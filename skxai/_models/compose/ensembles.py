@@ -1,0 +1,80 @@
+"""The adapters for wrappers whose outputs are a fixed function of their parts'."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.ensemble import VotingClassifier, VotingRegressor
+from sklearn.multiclass import OneVsRestClassifier
+
+from ..._utils.typing import Array, Estimator
+from ..base import Model
+from ..capabilities import Responder
+from ..links import normalised
+from ..training import Part, Training
+
+
+class VotingModel(Model):
+    """A weighted mean of predictions or probabilities."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return isinstance(estimator, VotingClassifier | VotingRegressor)
+
+    def parts(self, training: Training) -> list[Part]:
+        if getattr(self.estimator, "voting", None) == "hard":
+            raise ValueError(
+                "One row seldom changes a hard vote, so it has no influence to "
+                'measure. Use voting="soft", or explain one of the estimators_.'
+            )
+        return [Part(each, training.targets) for each in self.estimator.estimators_]
+
+    def combine(self, parts: Sequence[Responder], method: str) -> Array:
+        responses = [part(method) for part in parts]
+        return np.average(responses, axis=0, weights=self.estimator._weights_not_none)
+
+
+class OneVsRestModel(Model):
+    """One binary classifier for each class. With several labels, only one is seen."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return isinstance(estimator, OneVsRestClassifier) and not estimator.multilabel_
+
+    def parts(self, training: Training) -> list[Part]:
+        members = self.estimator.estimators_
+        classes = range(len(self.classes))[-len(members) :]
+        return [
+            Part(member, (training.targets == k).astype(int))
+            for k, member in zip(classes, members, strict=True)
+        ]
+
+    def combine(self, parts: Sequence[Responder], method: str) -> Array:
+        if len(parts) == 1:
+            return parts[0](method)
+        positives = np.array([part(method)[:, -1] for part in parts]).T
+        return normalised(positives) if method == "predict_proba" else positives
+
+
+class TransformedTargetModel(Model):
+    """A regressor, and the way back to the target's units, which is held fixed."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return isinstance(estimator, TransformedTargetRegressor)
+
+    def parts(self, training: Training) -> list[Part]:
+        y = training.labels.reshape(len(training.labels), -1)
+        labels = np.asarray(self.estimator.transformer_.transform(y))
+        if labels.shape[1] == 1:
+            return [Part(self.estimator.regressor_, labels[:, 0])]
+        # The transformer may mix the outputs, so each of them counts.
+        return [
+            Part(self.estimator.regressor_, labels, output_index=index)
+            for index in range(labels.shape[1])
+        ]
+
+    def combine(self, parts: Sequence[Responder], method: str) -> Array:
+        columns = np.hstack([part(method) for part in parts])
+        restored = np.asarray(self.estimator.transformer_.inverse_transform(columns))
+        return restored.reshape(len(columns), -1)[:, [self.output_index or 0]]

@@ -1,0 +1,87 @@
+"""Seeing through Pipelines, searches, frozen estimators and one-model-per-output."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sklearn import get_config
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from ..._utils.sklearn_private import BaseSearchCV
+from ..._utils.typing import Estimator, Rows
+from ..copying import thaw
+from ..targets import check_output_index
+
+
+@dataclass(frozen=True)
+class ChooseOutput:
+    """Stands among the steps for a wrapper that gave each column of `y` to one part."""
+
+    output_index: int
+    n_outputs: int
+
+    def transform(self, X: Rows) -> Rows:
+        """Return `X`."""
+        return X
+
+
+def flatten(estimator: Estimator) -> list[Estimator]:
+    """List the steps of a fitted `estimator`, samplers included."""
+    estimator = thaw(estimator)
+    if isinstance(estimator, BaseSearchCV):
+        check_is_fitted(estimator)
+        if not estimator.refit:
+            raise ValueError("The search has refit=False, so it holds no fitted model.")
+        return flatten(estimator.best_estimator_)
+    if not isinstance(estimator, Pipeline):
+        return [] if estimator in (None, "passthrough") else [estimator]
+    *before, last = (part for _, part in estimator.steps)
+    # A frozen transformer stays so, which tells that the Pipeline never fitted it.
+    steps = [flatten(part) if thaw(part) is part else [part] for part in before]
+    return [step for group in (*steps, flatten(last)) for step in group]
+
+
+def split_pipeline(
+    estimator: Estimator, output_index: int | None
+) -> tuple[list[Estimator], Estimator]:
+    """Return a fitted estimator's preprocessing, and the model of the chosen output."""
+    *steps, final = flatten(estimator)
+    is_one_per_output = isinstance(
+        final, MultiOutputClassifier | MultiOutputRegressor
+    ) or (isinstance(final, OneVsRestClassifier) and final.multilabel_)
+    if output_index is None or not is_one_per_output:
+        return steps, final
+    check_output_index(output_index, len(final.estimators_))
+    *inner, last = flatten(final.estimators_[output_index])
+    return [*steps, ChooseOutput(output_index, len(final.estimators_)), *inner], last
+
+
+def find_explainer(obj: Estimator, X: Rows) -> tuple[Estimator, Rows]:
+    """Return the explainer in a Pipeline or search, and `X` as it would get it."""
+    for step in flatten(obj):
+        if hasattr(step, "explain"):
+            return step, X
+        if X is not None and hasattr(step, "transform"):
+            X = step.transform(X)
+    raise TypeError(
+        f"This {type(obj).__name__} holds no explainer. Wrap the model in one first, "
+        "as in KSDExplainer(model).fit(X_train, y_train)."
+    )
+
+
+def weight_params(estimator: Estimator, sample_weight: Any) -> dict[str, Any]:
+    """Return the arguments of `fit` that take sample weights to the last step."""
+    if sample_weight is None:
+        return {}
+    prefix = ""
+    while not get_config()["enable_metadata_routing"]:
+        if isinstance(estimator, Pipeline):
+            name, estimator = estimator.steps[-1]
+            prefix += f"{name}__"
+        elif isinstance(estimator, BaseSearchCV):
+            estimator = estimator.estimator
+        else:
+            break
+    return {f"{prefix}sample_weight": sample_weight}

@@ -1,0 +1,44 @@
+"""The adapter for a classifier with a decision threshold of its own."""
+
+from numbers import Real
+from typing import Any, Self
+
+from sklearn import model_selection as ms
+
+from ..._utils.typing import Array, Estimator, Rows
+from ..base import Model
+from ..copying import replaced, thaw
+from ..training import Part, Training
+from .recording import seeded
+from .splits import replay_splits
+
+
+class ThresholdModel(Model):
+    """Its scores are those of the classifier inside. Only its decisions differ."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        kinds = ms.TunedThresholdClassifierCV, ms.FixedThresholdClassifier
+        return isinstance(estimator, kinds)
+
+    @property
+    def _inner(self) -> Estimator:
+        return thaw(getattr(self.estimator, "estimator_", self.estimator.estimator))
+
+    def delegate(self, training: Training) -> Part:
+        wrapper = self.estimator
+        if getattr(wrapper, "refit", True) or wrapper.cv == "prefit":
+            return Part(self._inner, training.labels)
+        splitter = (
+            ms.StratifiedShuffleSplit(
+                1, test_size=wrapper.cv, random_state=wrapper.random_state
+            )
+            if isinstance(wrapper.cv, Real)
+            else ms.check_cv(wrapper.cv, training.labels, classifier=True)
+        )
+        rows = replay_splits(splitter, training, self.name)[0][0]
+        return Part(self._inner, training.labels, rows)
+
+    def retrained(self, inputs: Rows, labels: Array, seed: int, **params: Any) -> Self:
+        inner = seeded(self._inner, seed).fit(inputs, labels, **params)
+        return self._with(replaced(self.estimator, estimator_=inner))

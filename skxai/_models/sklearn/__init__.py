@@ -1,0 +1,1 @@
+"""Adapters for scikit-learn's own models, one file for each kind."""

@@ -1,0 +1,99 @@
+"""What a model predicts: classes or a number, in one output or in one of several."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_array
+
+from .._utils.rows import as_rows, dense
+from .._utils.typing import Array, Rows
+
+
+def as_labels(y: Rows) -> Array:
+    """Return `y` as an array of shape (n,), or (n, outputs) if it has several."""
+    y = dense(y) if sparse.issparse(y) else np.asarray(as_rows(y))
+    return y.reshape(-1) if y.size == len(np.atleast_1d(y)) else y.reshape(len(y), -1)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Turns the user's labels into *targets*: positions in `classes`, or numbers."""
+
+    #: The labels of the chosen output, in the order of its columns. None for numbers.
+    classes: Array | None
+    n_outputs: int = 1
+    output_index: int | None = None
+    #: Whether labels may also be given as positions in `classes`.
+    accepts_positions: bool = False
+
+    def check_choice(self) -> None:
+        """Refuse to guess which of several outputs is meant."""
+        if self.output_index is None and self.n_outputs > 1:
+            raise ValueError(
+                f"The model has {self.n_outputs} outputs or labels. Choose the one to "
+                f"explain with output_index, from 0 to {self.n_outputs - 1}."
+            )
+
+    def column(self, y: Rows) -> Array:
+        """Return the chosen output's labels, given those of all outputs or its own."""
+        y = as_labels(y)
+        if y.ndim == 1:
+            return y
+        if y.shape[1] != self.n_outputs:
+            raise ValueError(
+                f"y has shape {y.shape}, but the model has {self.n_outputs} "
+                f"output{'s' * (self.n_outputs > 1)}."
+            )
+        self.check_choice()
+        return y[:, self.output_index]
+
+    def encode(self, y: Rows) -> Array:
+        """Return the targets for labels `y`."""
+        y = self.column(y)
+        if self.classes is None:
+            return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        targets = _find(y, self.classes)
+        if (targets >= 0).all():
+            return targets
+        if self.accepts_positions and np.isin(y, range(len(self.classes))).all():
+            return y.astype(np.intp)
+        raise ValueError(
+            f"y holds the unknown label {y[targets < 0].tolist()[0]!r}. The model's "
+            f"classes are {self.classes.tolist()}."
+        )
+
+    def decode(self, targets: Array) -> Array:
+        """Return the user's labels for `targets`."""
+        return targets if self.classes is None else self.classes[targets]
+
+    def training_labels(self, y: Rows) -> Array:
+        """Check and copy the `y` that the model was trained on."""
+        y = as_labels(y)
+        if y.ndim == 1 and self.n_outputs > 1:
+            raise ValueError(
+                f"y has one column, but the model was trained on {self.n_outputs}. "
+                "Pass fit all of them. output_index chooses the one to explain."
+            )
+        targets = self.encode(y)
+        return np.array(self.decode(targets) if y.ndim == 1 else y)
+
+
+def check_output_index(output_index: int | None, n_outputs: int) -> None:
+    """Refuse an output that the model does not have."""
+    if output_index is not None and output_index >= n_outputs:
+        raise ValueError(
+            f"output_index={output_index}, but the model has {n_outputs} "
+            f"output{'s' * (n_outputs > 1)}. To explain one class of a classifier, "
+            "pass it to explain as y."
+        )
+
+
+def _find(y: Array, classes: Array) -> Array:
+    """Return each label's position in `classes`, or -1."""
+    if y.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
+        order = np.argsort(classes)
+        found = order[np.searchsorted(classes[order[:-1]], y)]
+        return np.where(classes[found] == y, found, -1)
+    position = {label: i for i, label in enumerate(classes.tolist())}
+    return np.array([position.get(label, -1) for label in y.tolist()], np.intp)

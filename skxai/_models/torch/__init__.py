@@ -1,0 +1,1 @@
+"""The adapter for skorch nets. Importing any of its modules loads torch."""
