@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skxai import KSDExplainer
-from skxai._kernels import median_squared_distance
+from skxai._kernels import distances_between, median_squared_distance
 from skxai.metrics import coverage, hit_rate
 
 N_QUERIES = 300
@@ -165,7 +165,9 @@ def bandwidth(data):
         settings = {
             "default": {},
             "1 / 2D": {"gamma": 1 / (2 * z.shape[1])},
-            "4 / median": {"gamma": 4 / median_squared_distance(z[:500])},
+            "4 / median": {
+                "gamma": 4 / median_squared_distance(distances_between(z[:500]))
+            },
         }
         if name.endswith(("MLP", "CNN")):
             settings["input layer"] = {"layer": "input"}

@@ -10,6 +10,7 @@ from sklearn.utils.extmath import safe_sparse_dot
 
 from ._utils.blocks import runs
 from ._utils.rows import dense, spaced
+from ._utils.scaling import divide_columns
 from ._utils.typing import Array, Matmul, Matrix
 
 KERNELS = {"rbf", "imq", "linear"}
@@ -46,31 +47,49 @@ def radial(kernel: str, distances: Array, gamma: float) -> Array:
     return 1 / np.sqrt(1 + gamma * distances)
 
 
-def median_squared_distance(X: Matrix) -> float:
-    """Return the median over pairs of rows that differ, or 1 if no pair does."""
+def _center(X: Array) -> Array:
+    """Return a point amid dense rows, which no gross outlier moves."""
+    return np.median(X[spaced(len(X), 101)], axis=0)
+
+
+def distances_between(X: Matrix) -> Array:
+    """Return the squared distances among a few rows, exactly 0 between equal ones."""
     X = X.astype(np.float64)
     if not sparse.issparse(X):
-        X = X - X[0]
+        X = X - _center(X)
     norms = paired_inner(X, X)
     distances = squared_distances(inner(X, X), norms, norms)
-    distances = distances[distances > 1e-12 * distances.max()]
+    distances[distances <= 1e-12 * np.add.outer(norms, norms)] = 0
+    return distances
+
+
+def median_squared_distance(distances: Array) -> float:
+    """Return the median of `distances_between` rows that differ, or 1 if none do."""
+    distances = distances[distances > 0]
     return float(np.median(distances)) if distances.size else 1.0
 
 
 class Coordinates:
-    """Puts any rows in the form that the training rows `X` have, ready for a kernel."""
+    """Puts any rows in the form that the training rows `X` have, ready for a kernel.
 
-    def __init__(self, X: Matrix, kernel: str) -> None:
+    Each column is divided by its entry in `units`, if there are any.
+    """
+
+    def __init__(self, X: Matrix, kernel: str, units: Array | None = None) -> None:
         self.is_sparse = sparse.issparse(X)
         self.dtype = np.float64 if self.is_sparse else X.dtype
+        self._units = units
         # Radial kernels ignore a shift, and large offsets would cancel in distances.
         self._center = None
         if kernel != "linear" and not self.is_sparse:
-            self._center = X.mean(axis=0, dtype=np.float64).astype(self.dtype)
+            self._center = _center(X)
         # Among rows of length 1, as TF-IDF makes them, an empty one would be nearer to
         # any query than most real matches. A column of its own gives it length 1 too.
-        lengths = paired_inner(X, X)
-        self._marks_empty = not lengths.all() and np.allclose(lengths[lengths > 0], 1)
+        is_empty = paired_inner(X, X) == 0
+        self._marks_empty = False
+        if is_empty.any():
+            others = divide_columns(X[~is_empty], units)
+            self._marks_empty = np.allclose(paired_inner(others, others), 1)
 
     def __call__(self, X: Matrix) -> tuple[Matrix, Array]:
         """Return the rows, and the mask of empty ones as one column, or none."""
@@ -80,6 +99,14 @@ class Coordinates:
             marks = (paired_inner(X, X) == 0)[:, None]
         if self._center is not None:
             X = X - self._center
+        X = divide_columns(X, self._units)
+        values = X.data if self.is_sparse else X
+        largest = max(values.max(initial=0), -values.min(initial=0))
+        if not largest < np.sqrt(np.finfo(self.dtype).max / X.shape[1]) / 1e3:
+            raise ValueError(
+                f"X holds a value of size {largest:.3g}, whose distances from the "
+                f"other rows overflow {np.dtype(self.dtype)}. Clip or drop it."
+            )
         return X.astype(self.dtype, copy=False), marks
 
 
@@ -150,5 +177,6 @@ class Kernel:
 def make_kernel(name: str, gamma: float | str, X: Matrix) -> Kernel:
     """Return a kernel. ``"auto"`` is 4 over the median squared distance in `X`."""
     if isinstance(gamma, str):
-        gamma = 4 / median_squared_distance(X[spaced(X.shape[0], 500)])
+        sample = X[spaced(X.shape[0], 500)]
+        gamma = 4 / median_squared_distance(distances_between(sample))
     return Kernel(name, float(gamma))

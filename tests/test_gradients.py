@@ -8,6 +8,7 @@ from helpers import blobs, people, texts
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import (
     AdaBoostClassifier,
@@ -21,13 +22,15 @@ from sklearn.naive_bayes import CategoricalNB, ComplementNB, GaussianNB, Multino
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from skxai import KSDExplainer
 from skxai._models import adapt
 from skxai._models.features import gradient_source
-from skxai._models.gradients.table import TableEmbedding, typical_differences
+from skxai._models.gradients.table import TableEmbedding
+from skxai._utils.scaling import typical_differences
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -83,7 +86,7 @@ def test_last_layer_of_an_mlp_is_a_linear_model_of_its_activations():
         hidden = np.maximum(hidden @ weight + bias, 0)
     head = LogisticRegression().fit(hidden, y)
     head.coef_, head.intercept_ = net.coefs_[2].T, net.intercepts_[2]
-    expected = KSDExplainer(head).fit_transform(hidden, y)
+    expected = KSDExplainer(head, scale=False).fit_transform(hidden, y)
     for layer in "last", "hidden_2":
         assert_allclose(KSDExplainer(net, layer=layer).fit_transform(X, y), expected)
     with pytest.raises(ValueError, match="'hidden_1', 'hidden_2'"):
@@ -188,6 +191,52 @@ def test_categorical_naive_bayes_gets_valid_codes():
     y = X[:, 0] % 2
     why = KSDExplainer(CategoricalNB()).fit(X, y).explain(X[:9])
     assert_array_equal(X[why.indices[:, 0]], X[:9])
+
+
+def test_categorical_naive_bayes_has_a_gradient():
+    X = np.random.default_rng(0).integers(2, size=(200, 3))
+    y = X[:, 0]
+    by_column = np.abs(slopes(CategoricalNB().fit(X, y), X, y)).mean(0).reshape(3, 2)
+    assert by_column[0].min() > 1.5 * by_column[1:].max() > 0
+
+
+@pytest.mark.parametrize("model", [SVC(), HistGradientBoostingClassifier(max_iter=5)])
+@pytest.mark.parametrize(
+    "convert", [lambda X: X.astype(object), lambda X: pd.DataFrame(X, dtype=object)]
+)
+def test_numbers_held_as_objects_are_numbers(model, convert):
+    X, y = blobs()
+    explainer = KSDExplainer(model)
+    assert_allclose(
+        explainer.fit_transform(convert(X), y), explainer.fit_transform(X, y), atol=1e-9
+    )
+
+
+def test_dates_and_numbers_held_as_text_are_numbers_and_decode_as_they_were():
+    X = pd.DataFrame(
+        {
+            "day": pd.to_datetime([0, 1, None, 5], unit="D"),
+            "price": ["1.5", "2", "3", "4"],
+            "zip": ["01", "02", "01", "10"],
+        }
+    )
+    table = TableEmbedding(X)
+    points = table.encode(X)
+    assert_allclose(points[:, :2].T, [86400 * np.array([0, 1, 2, 5]), [1.5, 2, 3, 4]])
+    assert points.shape == (4, 2 + 1 + 3)
+    pd.testing.assert_frame_equal(table.decode(points + 0.1), X)
+    with pytest.raises(ValueError, match="Column 'price' held numbers"):
+        table.encode(X.assign(price="?"))
+
+
+@pytest.mark.parametrize("step", [OneHotEncoder(), FunctionTransformer(np.log)])
+def test_a_step_inside_the_model_gets_only_values_that_it_can_take(step):
+    X = np.random.default_rng(0).integers(1, 5, size=(200, 3)) ** 3
+    y = X[:, 0] > 10
+    inner = make_column_transformer((step, [0, 1, 2]))
+    model = CalibratedClassifierCV(make_pipeline(inner, LogisticRegression())).fit(X, y)
+    by_column = np.abs(slopes(model, X, y)).mean(axis=0)
+    assert by_column[0] > 2 * by_column[1:].max()
 
 
 def test_typical_differences_match_brute_force():

@@ -1,13 +1,20 @@
 """Both selectors, against brute force and on awkward data."""
 
+import pickle
+import sys
+
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from helpers import blobs, convnet, images, people, texts, train
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.optimize import minimize
-from sklearn.datasets import load_digits, make_blobs, make_moons
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_diabetes, load_digits, make_blobs, make_moons
+from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -17,7 +24,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import skxai
 from skxai import GraphInfluenceSelector, PrototypeSelector
@@ -183,8 +190,205 @@ def test_a_large_data_set_is_sampled_with_every_class(monkeypatch):
     assert_array_equal(y[found.prototype_indices_], [0, 1, 2])
 
 
+def test_a_sample_keeps_a_rare_class_whole(monkeypatch):
+    monkeypatch.setattr(selector, "EXACT_ROWS", 100)
+    X = np.append(np.random.default_rng(0).normal(size=5000), [20, 21, 22, 23, 24])
+    found = PrototypeSelector(2).fit(X[:, None], X > 10)
+    assert 22 in X[found.prototype_indices_]
+
+
+@every_method
+@pytest.mark.parametrize(("n", "labelled"), [(100_000, False), (500, True)])
+def test_gross_outliers_are_the_first_criticisms(method, n, labelled, monkeypatch):
+    monkeypatch.setattr(selector, "EXACT_ROWS", 2000)
+    X, y = make_blobs(n, 4, center_box=(-3, 3), random_state=0)
+    y = y if labelled else None
+    clean = PrototypeSelector(method=method).fit(X, y)
+    queries = X[:300].copy()
+    X[[311, 333, 444], [0, 0, 2]] = 1e6, 1e6, -60
+    found = PrototypeSelector(method=method).fit(X, y)
+    assert found.criticism_indices_[0] in {311, 333}
+    assert found.criticism_indices_[1] == 444
+    assert not {311, 333, 444} & set(found.prototype_indices_)
+    assert_allclose(found.score(queries), clean.score(queries), rtol=0.1)
+
+
+@pytest.mark.parametrize("metric", ["mmd", "local_mmd"])
+def test_graph_selector_picks_a_gross_outlier(metric):
+    X, y = make_blobs(2000, 8, center_box=(-3, 3), random_state=0)
+    X[1555] += 50
+    assert GraphInfluenceSelector(metric=metric).fit(X, y).indices_[0] == 1555
+
+
+def survey(n=3000):
+    """Few distinct rows, with the rarer answer sorted first, and each row's chance."""
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(n, 4))
+    chance = np.where(X[:, 0] & X[:, 1], 0.8, 0.15)
+    y = rng.random(n) < chance
+    order = np.argsort(~y, kind="stable")
+    return X[order], y[order], chance[order]
+
+
+@every_method
+def test_equal_rows_take_the_label_that_most_of_them_have(method):
+    X, y, chance = survey()
+    assert_array_equal(
+        PrototypeSelector(16, method=method).fit(X, y).predict(X), chance > 0.5
+    )
+    assert PrototypeSelector(8, method=method).fit(X, y).score(X, y) > 0.65
+
+
+def test_equal_rows_see_a_fair_sample_of_one_another():
+    X, y, chance = survey()
+    found = GraphInfluenceSelector(metric="label").fit(X, y)
+    assert roc_auc_score(y != (chance > 0.5), found.scores_) > 0.98
+    assert (y != (chance > 0.5))[found.indices_].all()
+    assert len(np.unique(X[found.indices_], axis=0)) == 10
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_rows_repeated_under_the_opposite_label(order):
+    X, y = make_blobs(200, 4, centers=2, random_state=0)
+    rows, labels = np.vstack([X, X[:5]])[order], np.append(y, 1 - y[:5])[order]
+    wrong = set(np.flatnonzero((np.arange(205) >= 200)[order]))
+    found = GraphInfluenceSelector(5, metric="label").fit(rows, labels)
+    assert set(found.indices_) == wrong
+    assert not wrong & set(PrototypeSelector(200).fit(rows, labels).prototype_indices_)
+
+
+def test_equal_rows_are_different_nodes_of_a_given_graph():
+    ring = np.roll(np.eye(9), 1, axis=1)
+    found = GraphInfluenceSelector(2, metric="label")
+    found.fit(np.ones((9, 1)), np.arange(9) == 4, graph=ring + ring.T)
+    assert found.indices_[0] == 4
+
+
+@pytest.mark.parametrize(("rows_each", "spread"), [(4, 1), (2, 1), (4, 30)])
+def test_many_small_integer_classes_are_classes(rows_each, spread):
+    X, y = make_blobs(
+        100 * rows_each, 10, centers=100, cluster_std=spread, random_state=0
+    )
+    y = 7 * y + 3
+    by_number, by_name = (
+        PrototypeSelector(100).fit(X, labels).predict(X)
+        for labels in (y, np.char.zfill(y.astype(str), 3))
+    )
+    assert_array_equal(by_number, by_name.astype(int))
+
+
+def test_a_whole_number_quantity_is_no_set_of_classes():
+    X = np.random.default_rng(0).normal(size=(1000, 4))
+    for rows, target in load_diabetes(return_X_y=True), (X, np.round(50 + 9 * X[:, 0])):
+        found = PrototypeSelector().fit(rows, target.astype(int))
+        assert found.classes_ is None
+        assert_array_equal(
+            found.prototype_indices_, PrototypeSelector().fit(rows).prototype_indices_
+        )
+    declared = pd.Series(target, dtype="category")
+    assert len(PrototypeSelector().fit(rows, declared).classes_) == len(set(target))
+
+
+@pytest.mark.parametrize("Selector", [PrototypeSelector, GraphInfluenceSelector])
+def test_a_raw_mixed_frame_needs_no_model(Selector):
+    frame, answers = people()
+    frame["joined"] = pd.to_datetime(np.arange(150) % 37, unit="D")
+    frame["name"] = frame.index
+    by_hand = np.column_stack(
+        [
+            frame["age"],
+            frame["income"].fillna(frame["income"].mean()),
+            np.arange(150) % 37,
+            frame["owner"],
+            frame["income"].isna(),
+            pd.get_dummies(frame["town"], dummy_na=True),
+        ]
+    ).astype(float)
+    expected = Selector().fit_transform(by_hand, answers)
+    cells = frame.astype(object).where(frame.notna(), None)
+    for rows in pl.DataFrame(cells.to_dict("list")), cells.to_numpy(), frame:
+        found = Selector().fit(rows, answers)
+        assert_allclose(found.transform(rows), expected, atol=1e-9)
+    table = found.explain(frame[:2].assign(town="Derry")).to_frame()
+    assert_array_equal(table["age"], frame.loc[table["row"], "age"])
+    assert_array_equal(table["name"], table["row"])
+
+
+def test_many_categories_stay_sparse():
+    codes = np.arange(3000) % 1000
+    frame = pd.DataFrame({"shop": pd.Categorical(codes), "size": np.arange(3000) % 7})
+    by_hand = np.column_stack([np.eye(1000)[codes], frame["size"]])
+    found = PrototypeSelector(3, 0, method="mmd").fit(frame)
+    assert sparse.issparse(found._points.X)
+    by_hand[:, -1] /= by_hand[:, -1].std()
+    expected = rbf_kernel(by_hand[:50], by_hand[found.prototype_indices_], found.gamma_)
+    assert_allclose(found.transform(frame[:50]), expected)
+
+
+@pytest.mark.parametrize("Selector", [PrototypeSelector, GraphInfluenceSelector])
+@pytest.mark.parametrize("is_fitted", [True, False])
+def test_a_transformer_is_applied(Selector, is_fitted, tmp_path):
+    columns = make_column_transformer(
+        (StandardScaler(), ["age"]), (OneHotEncoder(), ["town"])
+    )
+    for transformer, (rows, labels) in [
+        (make_pipeline(StandardScaler(), PCA(2)), (X, y)),
+        (TfidfVectorizer(), texts()),
+        (columns, people()),
+    ]:
+        points = clone(transformer).fit(rows).transform(rows)
+        given = transformer.fit(rows) if is_fitted else transformer
+        found = Selector(estimator=given, memory=tmp_path).fit(rows, labels)
+        expected = Selector().fit_transform(points, labels)
+        for each in found, pickle.loads(pickle.dumps(found)):
+            assert_allclose(each.transform(rows), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("Selector", [PrototypeSelector, GraphInfluenceSelector])
+@pytest.mark.parametrize("estimator", [None, KNeighborsClassifier(), PCA(3)])
+def test_output_index_chooses_a_column_of_y(Selector, estimator):
+    both = np.column_stack([X[:, 0] > 0, y])
+    found = Selector(estimator=estimator, output_index=1).fit(X, both)
+    expected = Selector(estimator=estimator).fit(X, y)
+    assert_allclose(found.transform(X, both), expected.transform(X, y))
+    assert found.score(X, both) == expected.score(X, y)
+    assert_array_equal(found.explain(X, both).labels, y)
+    with pytest.raises(ValueError, match="output_index, from 0 to 1"):
+        expected.fit(X, both)
+
+
+def test_bad_rows_and_labels_name_a_way_on():
+    with pytest.raises(ValueError, match=r"estimator=TfidfVectorizer\(\)"):
+        PrototypeSelector().fit(texts()[0])
+    with pytest.raises(ValueError, match="y has missing values"):
+        PrototypeSelector().fit(X, ["a", None] * 30)
+
+
+def test_the_plot_shows_the_share_of_rows_nearest_to_each_prototype():
+    found = PrototypeSelector(6).fit(X, y)
+    rows = X / X.std(axis=0)
+    nearest = pairwise_distances(rows, rows[found.prototype_indices_]).argmin(axis=1)
+    written = [text.get_text() for text in found.plot().texts]
+    assert [text for text in written if text.endswith("%")] == [
+        f"{count / 60:.1%}" for count in np.bincount(nearest)
+    ]
+
+
+def test_large_data_without_pynndescent(monkeypatch):
+    X, _ = blobs(300, n_features=9)
+    expected = GraphInfluenceSelector().fit(X).scores_
+    monkeypatch.setitem(sys.modules, "pynndescent", None)
+    monkeypatch.setattr(graph, "EXACT_NEIGHBOR_ROWS", 100)
+    assert_allclose(GraphInfluenceSelector().fit(X).scores_, expected)
+    monkeypatch.setattr(graph, "_BRUTE_FORCE_ROWS", 200)
+    assert len(GraphInfluenceSelector().fit(X[:, :8]).indices_) == 10
+    with pytest.raises(ImportError, match=r'pip install "skxai\[neighbors\]"'):
+        GraphInfluenceSelector().fit(X)
+
+
 def test_approximate_neighbours_and_means_are_close(monkeypatch):
-    X, _ = blobs(5000)
+    pytest.importorskip("pynndescent")
+    X, _ = blobs(5000, n_features=9)
     exact = GraphInfluenceSelector().fit(X)
     monkeypatch.setattr(graph, "EXACT_NEIGHBOR_ROWS", 100)
     monkeypatch.setattr(critic, "EXACT_ROWS", 100)
@@ -199,7 +403,7 @@ def test_rows_are_compared_at_a_models_layer():
     hidden = np.maximum(X @ net.coefs_[0] + net.intercepts_[0], 0)
     assert_allclose(
         PrototypeSelector(4, estimator=net).fit_transform(X),
-        PrototypeSelector(4).fit_transform(hidden),
+        PrototypeSelector(4, scale=False).fit_transform(hidden),
     )
 
     pixels, labels = images()

@@ -8,17 +8,23 @@ import torch
 from helpers import blobs, texts
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_classification
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 from torch.func import grad, jacrev, vmap
 
 from skxai import KSDExplainer
 from skxai._stein.kernel import SteinKernel
+from skxai.metrics import hit_rate
 
 GAMMA = 0.3
 BASE_KERNELS = {
@@ -51,19 +57,23 @@ def test_kernel_is_the_stein_operator(kernel):
 
 @every_kernel
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
-def test_explainer_is_the_stein_operator_on_the_models_score(kernel, container):
+@pytest.mark.parametrize("scale", [False, True])
+def test_explainer_is_the_stein_operator_on_the_models_score(kernel, container, scale):
     X, y = blobs(24)
     model = LogisticRegression().fit(X, y)
-    x = torch.tensor(X, requires_grad=True)
+    units = X.std(axis=0) if scale else np.ones(6)
+    x = torch.tensor(X / units, requires_grad=True)
     log_p = (
-        x @ torch.tensor(model.coef_.T) + torch.tensor(model.intercept_)
+        x @ torch.tensor((model.coef_ * units).T) + torch.tensor(model.intercept_)
     ).log_softmax(1)
     (slopes,) = torch.autograd.grad(log_p[range(24), y].sum(), x)
-    z, s = np.hstack([X, np.eye(3)[y]]), np.hstack([slopes, model.predict_proba(X)])
-    expected = stein_by_autograd(kernel, z, s)
+    z = np.hstack([X / units, np.eye(3)[y]])
+    expected = stein_by_autograd(kernel, z, np.hstack([slopes, model.predict_proba(X)]))
 
     X = container(X)
-    explainer = KSDExplainer(model, kernel=kernel, gamma=GAMMA, batch_size=7).fit(X, y)
+    explainer = KSDExplainer(
+        model, kernel=kernel, gamma=GAMMA, scale=scale, batch_size=7
+    ).fit(X, y)
     assert_allclose(explainer.transform(X, y), expected, atol=1e-11)
     assert_allclose(
         explainer.discrepancy(X, y), expected[~np.eye(24, dtype=bool)].mean()
@@ -138,6 +148,78 @@ def test_mislabel_scores_find_flipped_labels(scale):
     model = LogisticRegression(solver="newton-cg")
     explainer = KSDExplainer(model).fit(X * scale, (y + flipped) % 3)
     assert roc_auc_score(flipped, explainer.mislabel_scores()) > 0.9
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        GaussianNB(),
+        KNeighborsClassifier(),
+        KNeighborsClassifier(1),
+        DecisionTreeClassifier(random_state=0),
+        RandomForestClassifier(10, random_state=0),
+    ],
+    ids=repr,
+)
+def test_mislabel_scores_refine_one_minus_p(model):
+    X, y = blobs(400)
+    flipped = np.arange(400) < 40
+    y = (y + flipped) % 3
+    doubt = 1 - model.fit(X, y).predict_proba(X)[np.arange(400), y]
+    scores = KSDExplainer(model).fit(X, y).mislabel_scores()
+    assert np.diff(doubt[np.argsort(scores)]).min() > -1e-12
+    assert roc_auc_score(flipped, scores) >= max(roc_auc_score(flipped, doubt), 0.93)
+
+
+@pytest.mark.parametrize("noise", [1, 3])
+def test_balanced_class_weights_are_not_taken_for_a_poor_model(noise):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3300, 8))
+    risk = X[:, 0] + X[:, 1] + noise * rng.normal(size=3300)
+    y = risk > np.quantile(risk, 0.95)
+    model = LogisticRegression(class_weight="balanced")
+    explainer = KSDExplainer(model).fit(X[300:], y[300:])
+    assert explainer.score(X[:300]) > 0.75
+    assert np.bincount(explainer.explain(X[:300]).indices[:, 0]).max() < 8
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_modest_net_still_traces_rows_to_their_source():
+    X, y = make_classification(
+        2000, 30, n_informative=12, n_classes=8, class_sep=1.2, random_state=0
+    )
+    net = MLPClassifier((32,), max_iter=40, random_state=0).fit(X, y)
+    assert 0.5 < net.score(X, y) < 0.68
+    assert hit_rate(KSDExplainer(net).fit(X, y), noise=0.1) >= 0.99
+
+
+@pytest.mark.filterwarnings("ignore:.*chance")
+def test_a_broken_model_does_not_hide_behind_plausible_neighbours():
+    X, y = load_digits(return_X_y=True)
+    model = LogisticRegression(C=1e-3, max_iter=500).fit(X[100:], y[100:])
+    before = KSDExplainer(model).fit(X[100:], y[100:]).explain(X[:100])
+    model.coef_ = np.random.default_rng(0).permuted(model.coef_, axis=1)
+    after = KSDExplainer(model).fit(X[100:], y[100:]).explain(X[:100])
+    assert (before.indices[:, :, None] == after.indices[:, None]).any(2).mean() < 0.2
+
+
+@pytest.mark.parametrize("value", [1e3, 1e12])
+@pytest.mark.parametrize(
+    "model", [LogisticRegression(), GaussianNB(), DecisionTreeClassifier()], ids=repr
+)
+def test_one_wild_training_value_spoils_no_other_explanation(model, value):
+    X, y = blobs(400)
+    X = X.astype(np.float32)
+    expected = KSDExplainer(model.fit(X, y)).fit(X, y).explain(X[1:] + 0.1).indices
+    X[0, 0] = value
+    found = KSDExplainer(model).fit(X, y).explain(X[1:] + 0.1).indices
+    assert (found[:, 0] == expected[:, 0]).mean() > 0.95
+
+
+def test_distances_that_overflow_are_refused():
+    X, y = blobs()
+    with pytest.raises(ValueError, match="overflow float64"):
+        KSDExplainer(LogisticRegression()).fit(X, y).explain(X[:1] * 1e200)
 
 
 def test_best_gamma_lies_inside_a_wide_grid():

@@ -2,26 +2,33 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, is_classifier
 from sklearn.metrics import accuracy_score
-from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
+from sklearn.utils import Tags, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import BaseExplainer
 from .._kernels import KERNELS, Cloud, Coordinates, make_kernel
+from .._models.compose.pipeline import split_pipeline
 from .._models.features import layer_features
+from .._models.gradients.table import is_mixed, mixed_features
+from .._models.transformer import is_transformer, transformer_features
+from .._models.units import SCALE_OPTIONS, feature_units
 from .._results import ExampleExplanation
 from .._utils.blocks import join_blocks, rows_that_fit
 from .._utils.rows import as_rows, n_rows, not_empty, stack, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions
 from .._utils.typing import Array, Matrix, Rows
+from .labels import check_labels, is_quantity
 
 T = TypeVar("T")
+
+# Rows of fewer columns take little memory, even all at once as floats.
+_NARROW_COLUMNS = 64
 
 
 class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
@@ -32,10 +39,14 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         "layer": [str],
         "kernel": [StrOptions(KERNELS)],
         "gamma": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
+        "scale": SCALE_OPTIONS,
         "n_neighbors": [Interval(Integral, 1, None, closed="left")],
         "top_k": [Interval(Integral, 1, None, closed="left")],
     }
+    _added_in_format = {2: {"scale": False, "scale_": None, "encoder_": None}}
     layer: str
+    scale: bool | str
+    scale_: Array | None
     kernel: str
     gamma: float | str
     top_k: int
@@ -48,37 +59,53 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _begin(self, X: Rows, y: Rows) -> tuple[Rows, Array]:
-        """Set up any model. Return the rows, and their classes' positions or zeros."""
+    def _begin(self, X: Rows, y: Rows) -> tuple[Cloud, Array]:
+        """Set up the model and the space.
+
+        Return the points of `_space_rows`, and every row's class position, or zeros.
+        """
         X = as_rows(X)
+        labels = None if y is None else check_labels(y, self.output_index)
         self._fit_model(X, y)
         self._keep_rows(X)
+        if self.estimator_ is None:
+            self.encoder_ = "table" if is_mixed(X) else None
+        else:
+            final = split_pipeline(self.estimator_, self.output_index)[1]
+            self.encoder_ = "transformer" if is_transformer(final) else None
+        inputs, rows = self._open_model(), self._space_rows()
+        features = self._features_at(rows)
+        self.scale_ = self._choose_units(features, inputs, rows)
+        cloud = self._fit_space(features)
+
         self.classes_, self.y_train_ = None, None
-        self._open_model()
         groups = np.zeros(n_rows(X), dtype=np.intp)
-        if y is not None:
-            y = column_or_1d(
-                check_array(as_rows(y), ensure_2d=False, dtype=None, input_name="y")
+        if labels is not None:
+            check_consistent_length(groups, labels)
+            is_declared = str(getattr(y, "dtype", "")) == "category" or (
+                self.estimator_ is not None and is_classifier(self._model.estimator)
             )
-            check_consistent_length(groups, y)
-            classes, codes = np.unique(y, return_inverse=True)
             # In a Pipeline that ends in a regressor, y is no set of classes.
-            is_quantity = y.dtype.kind in "fiu" and (
-                (classes % 1).any() or len(classes) > max(20, len(y) / 5)
-            )
-            if not is_quantity:
-                self.classes_, self.y_train_, groups = classes, classes[codes], codes
-        return X, groups
+            if is_declared or not is_quantity(labels, rows, cloud.X):
+                self.classes_, groups = np.unique(labels, return_inverse=True)
+                self.y_train_ = self.classes_[groups]
+        return cloud, groups
 
-    def _open_model(self) -> None:
+    def _open_model(self) -> Rows:
+        """Set the map to features. Return the training rows as a model gets them."""
         self._features = self._model_key = None
-        if self.estimator_ is not None:
-            inputs = self._adapt(self.X_train_)
-            self._features = layer_features(self._model, inputs, self.layer)
+        if self.estimator_ is None:
+            if self.encoder_:
+                self._features = mixed_features(self.X_train_)
+            return self.X_train_
+        inputs = self._adapt(self.X_train_)
+        features = transformer_features if self.encoder_ else layer_features
+        self._features = features(self._model, inputs, self.layer)
+        return inputs
 
-    @abstractmethod
-    def _space_rows(self, groups: Array) -> Rows:
+    def _space_rows(self) -> Array:
         """Return the training rows that set the coordinates and the kernel."""
+        return np.arange(n_rows(self.X_train_))
 
     @property
     @abstractmethod
@@ -91,12 +118,14 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         if self.classes_ is not None:
             groups[:] = np.searchsorted(self.classes_, self.y_train_)
         self.gamma = self.gamma_
-        self._fit_space(self._space_rows(groups))
-        chosen = self._raw_features(take(self.X_train_, self._indices))
-        self._keep(self._cloud(chosen), groups)
+        self._fit_space(self._features_at(self._space_rows()))
+        self._keep(self._points_at(self._indices), groups)
+        self._is_fitted = True
 
     def _raw_features(self, X: Rows) -> Matrix:
         if (features := self._features) is not None:
+            if self.estimator_ is None:
+                return features(X)
             return self._cached(lambda: features(self._model.prepare(X)), "features", X)
         X = check_array(
             X,
@@ -107,10 +136,31 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         )
         return X if X.ndim == 2 else X.reshape(len(X), -1)
 
-    def _fit_space(self, X: Rows) -> Cloud:
+    def _features_at(self, rows: Array) -> Matrix:
+        X = self.X_train_
+        is_whole = np.array_equal(rows, np.arange(n_rows(X)))
+        return self._raw_features(X if is_whole else take(X, rows))
+
+    def _points_at(self, rows: Array) -> Cloud:
+        return self._cloud(self._features_at(rows))
+
+    def _choose_units(
+        self, features: Matrix, inputs: Rows, rows: Array
+    ) -> Array | None:
+        model = None if self.estimator_ is None else self._model
+        if len(rows) < n_rows(inputs):
+            if self._features is None and features.shape[1] < _NARROW_COLUMNS:
+                # Principal components are orthogonal over all rows, not over a sample.
+                features = self._raw_features(inputs)
+            else:
+                inputs = take(inputs, rows)
+        return feature_units(
+            features, inputs, model, self.layer, self.scale, self.gamma
+        )
+
+    def _fit_space(self, features: Matrix) -> Cloud:
         """Choose the coordinates and the kernel from these rows, and return them."""
-        features = self._raw_features(X)
-        self._space = Coordinates(features, self.kernel)
+        self._space = Coordinates(features, self.kernel, self.scale_)
         cloud = self._cloud(features)
         self._kernel = make_kernel(self.kernel, self.gamma, cloud.X)
         self.gamma_ = self._kernel.gamma
@@ -120,40 +170,23 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         X, marks = self._space(features)
         return Cloud.of(stack([X, marks], axis=1) if marks.size else X)
 
-    def _distinct(self, cloud: Cloud, n_wanted: int) -> tuple[Array, Array]:
-        """Return the first of each set of equal rows, and each row's set."""
-        X = cloud.X
-        if self._space.is_sparse:
-            X = X.sorted_indices()
-            X.eliminate_zeros()
-            keys = [
-                X.indices[a:b].tobytes() + X.data[a:b].tobytes()
-                for a, b in pairwise(X.indptr)
-            ]
-        else:
-            keys = [row.tobytes() for row in X + 0.0]  # which turns -0 into 0
-        seen: dict[bytes, int] = {}
-        firsts, sets = np.unique(
-            [seen.setdefault(key, i) for i, key in enumerate(keys)], return_inverse=True
-        )
-        if n_wanted > len(firsts):
+    def _check_enough(self, n_wanted: int, n_distinct: int) -> None:
+        if n_wanted > n_distinct:
             raise ValueError(
                 f"{type(self).__name__} cannot pick {n_wanted} rows from "
-                f"n_samples={cloud.size}, of which {len(firsts)} are distinct."
+                f"n_samples={n_rows(self.X_train_)}, of which {n_distinct} are "
+                "distinct."
             )
-        return firsts, sets
 
     def _keep(self, points: Cloud, groups: Array) -> None:
-        """Store the chosen rows, which ends the fit."""
+        """Store the chosen rows."""
         self._points, self._groups = points, groups[self._indices]
         self._n_features_out = points.size
-        self._is_fitted = True
 
     def _map_queries(
         self, function: Callable[[Cloud, Array | bool], T], X: Rows, y: Rows, title: str
     ) -> Iterator[T]:
         """Run ``function(queries, allowed)``, where `y` rules out other classes."""
-        check_is_fitted(self)
         self._check_columns(X, reset=False)
 
         def on_block(rows: Rows, groups: Array | None) -> T:
@@ -186,7 +219,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     def _query_groups(self, X: Rows, y: Rows) -> Array | None:
         if y is None or self.classes_ is None:
             return None
-        y = column_or_1d(y)
+        y = check_labels(y, self.output_index)
         check_consistent_length(np.empty(n_rows(X)), y)
         if unknown := set(y.tolist()) - set(self.classes_.tolist()):
             raise ValueError(
@@ -231,6 +264,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ndarray of shape (n_rows,)
             If `fit` had no labels, the nearest row's position among those chosen.
         """
+        check_is_fitted(self)
         nearest, _ = self._nearest(X)
         return (
             nearest if self.classes_ is None else self.classes_[self._groups[nearest]]
@@ -257,7 +291,9 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         check_is_fitted(self)
         if y is None or self.classes_ is None:
             return -float(self._nearest(X)[1].mean())
-        return float(accuracy_score(y, self.predict(X)))
+        return float(
+            accuracy_score(check_labels(y, self.output_index), self.predict(X))
+        )
 
     def explain(self, X: Rows, y: Rows = None) -> ExampleExplanation:
         """Find each query's `top_k` nearest chosen rows.
@@ -275,7 +311,8 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             Its `indices` are positions in the data given to `fit`, and its `labels`
             are `y`, or else what `predict` gives.
         """
-        X = as_rows(X)
+        check_is_fitted(self)
+        X, y = as_rows(X), None if y is None else check_labels(y, self.output_index)
 
         def on_block(
             queries: Cloud, allowed: Array | bool
@@ -298,9 +335,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             row_labels[self._indices] = np.arange(len(self._indices))
         else:
             row_labels = self.y_train_
-            labels = (
-                self.classes_[self._groups[labels]] if y is None else column_or_1d(y)
-            )
+            labels = self.classes_[self._groups[labels]] if y is None else y
         return ExampleExplanation._from_training(
             self.X_train_,
             row_labels,

@@ -1,40 +1,84 @@
 """Influence as the high-frequency part of a signal on a graph (Anirudh et al. 2017)."""
 
+from importlib.util import find_spec
+
 import numpy as np
 from scipy import sparse
 from sklearn import config_context, get_config
-from sklearn.neighbors import kneighbors_graph
+from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 from sklearn.utils import check_array
 
 from .._kernels import Cloud, Kernel
 from .._utils.blocks import runs
+from .._utils.optional import require
 from .._utils.typing import Array, Matrix
 from .critic import kernel_means
 
 #: Up to this many rows, neighbours are exact. Below it NN-descent would spend longer
 #: compiling than a brute-force search takes.
 EXACT_NEIGHBOR_ROWS = 50_000
+# Where pynndescent is not installed, brute force goes on up to this many.
+_BRUTE_FORCE_ROWS = 150_000
+# In this many dimensions a k-d tree is fast at any size.
+_TREE_COLUMNS = 8
 
 
-def neighbor_graph(X: Matrix, n_neighbors: int, seed: int) -> Matrix:
-    """Link each row to its nearest others."""
+def neighbor_graph(X: Matrix, sets: Array, n_neighbors: int, seed: int) -> Matrix:
+    """Link each row to its nearest others, given the `sets` of equal rows.
+
+    Ties are settled at random. Settled by position, they would give every row of
+    sorted data the first class's rows as neighbours.
+    """
     n = X.shape[0]
     k = min(n_neighbors, n - 1)
     if not k:
         return sparse.csr_array((n, n))
-    if n <= EXACT_NEIGHBOR_ROWS:
+    order = np.random.default_rng(seed).permutation(n)
+    by_set, sizes = order[np.argsort(sets[order], kind="stable")], np.bincount(sets)
+    starts, ranks = (sizes.cumsum() - sizes)[sets], np.empty(n, dtype=np.intp)
+    ranks[by_set] = np.arange(n) - starts[by_set]
+
+    found = np.empty((n, k), dtype=np.intp)
+    searched = order[ranks[order] <= k]
+    nearest = _nearest_others(X[searched], k, seed)
+    found[searched] = np.where(nearest >= 0, searched[nearest], -1)
+    # A row with enough equals takes the next of them, so that each is seen as often.
+    crowded = np.flatnonzero(sizes[sets] > k)[:, None]
+    following = (ranks[crowded] + np.arange(1, k + 1)) % sizes[sets[crowded]]
+    found[crowded[:, 0]] = by_set[starts[crowded] + following]
+    rows, columns = np.nonzero(found >= 0)
+    return sparse.csr_array((np.ones(len(rows)), (rows, found[rows, columns])), (n, n))
+
+
+def _nearest_others(X: Matrix, k: int, seed: int) -> Array:
+    """Return each row's `k` nearest other rows, with -1 where too few were found."""
+    n, width = X.shape
+    if (
+        n <= EXACT_NEIGHBOR_ROWS
+        or (width <= _TREE_COLUMNS and not sparse.issparse(X))
+        or (n <= _BRUTE_FORCE_ROWS and find_spec("pynndescent") is None)
+    ):
         # For sparse rows it holds blocks of distances, which are faster when small.
         with config_context(working_memory=min(16, get_config()["working_memory"])):
-            return sparse.csr_array(kneighbors_graph(X, k))
-    from pynndescent import NNDescent
-
+            return (
+                NearestNeighbors(n_neighbors=k).fit(X).kneighbors(return_distance=False)
+            )
+    try:
+        NNDescent = require("pynndescent", extra="neighbors").NNDescent
+    except ImportError as error:
+        raise ImportError(
+            f"{n:,} distinct rows are too many for an exact search for neighbours, "
+            f"unless fit is given a graph. {error}"
+        ) from error
     X = sparse.csr_matrix(X) if sparse.issparse(X) else X
-    index = NNDescent(X, n_neighbors=max(k + 1, 20), random_state=seed)
-    found, _ = index.neighbor_graph
-    usable = (found >= 0) & (found != np.arange(n)[:, None])
-    rows, columns = np.nonzero(usable & (usable.cumsum(axis=1) <= k))
-    return sparse.csr_array((np.ones(len(rows)), (rows, found[rows, columns])), (n, n))
+    found, _ = NNDescent(
+        X, n_neighbors=max(k + 1, 20), random_state=seed
+    ).neighbor_graph
+    found = np.where(found == np.arange(n)[:, None], -1, found)
+    return np.take_along_axis(
+        found, np.argsort(found < 0, kind="stable")[:, :k], axis=1
+    )
 
 
 def check_graph(graph: Matrix, n: int) -> Matrix:
@@ -118,11 +162,11 @@ def highest_first(scores: Array) -> Array:
     return np.argsort(-np.round(scores / (scores.max() or 1), 9), kind="stable")
 
 
-def spread_out(scores: Array, graph: Matrix, eligible: Array, n: int) -> Array:
-    """Pick high scores that are not neighbours, and neighbours only to make up `n`."""
+def spread_out(order: Array, graph: Matrix, n: int) -> Array:
+    """Pick nodes in `order` that are not neighbours, and others only to make up `n`."""
     links = (graph + graph.T).tocsr()
-    blocked, picks, passed = np.zeros(len(scores), dtype=bool), [], []
-    for node in eligible[highest_first(scores[eligible])]:
+    blocked, picks, passed = np.zeros(graph.shape[0], dtype=bool), [], []
+    for node in order:
         if blocked[node]:
             passed.append(node)
             continue

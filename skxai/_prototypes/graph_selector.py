@@ -11,15 +11,19 @@ from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .autoencoder import latent_codes
 from .base import BaseSelector
+from .duplicates import equal_rows, first_of_each
 from .graph import (
     check_graph,
     high_pass,
+    highest_first,
     leave_out_mmd,
     neighbor_graph,
     reach,
     spread_out,
 )
+from .labels import check_labels
 from .medoids import center_distances, cheapest
+from .outliers import distances_from_middle, farthest_first, is_remote
 
 
 class GraphInfluenceSelector(BaseSelector):
@@ -45,16 +49,19 @@ class GraphInfluenceSelector(BaseSelector):
         - A function of ``(X, y, graph)`` that gives a number or vector for each row.
     n_neighbors : int, default=10
         The neighbours of each row, unless `fit` is given a graph. They are exact up
-        to 50,000 rows, and found by NN-descent above.
+        to 50,000 rows. Above that, the ``neighbors`` extra finds them by NN-descent.
     n_hops : int, default=1
         The filter subtracts the signal's mean over walks of 1 to `n_hops` steps.
     kernel : {"rbf", "imq", "linear"}, default="rbf"
         The kernel of the MMD and of `transform`.
     gamma : float or "auto", default="auto"
         Its inverse squared bandwidth. ``"auto"`` is 4 over the median squared distance.
+    scale : bool or "auto", default="auto"
+        Whether to standardise the columns before `gamma` applies. ``"auto"`` does so
+        for a table, and not for pixels, embeddings, word weights or a hidden layer.
     estimator : estimator, optional
-        A model, or a Pipeline that ends in one, at whose `layer` rows are compared.
-        By default they are compared as they are, so scale the columns first.
+        A model at whose `layer` rows are compared, a transformer in whose output
+        they are, or a Pipeline that ends in either.
     layer : str, default="last"
         As in `KSDExplainer`.
     top_k : int, default=3
@@ -79,7 +86,8 @@ class GraphInfluenceSelector(BaseSelector):
         Each row's influence. An isolated node's is 0.
     indices_ : ndarray of shape (n_select,)
         The selection: the most influential rows, passing over neighbours of earlier
-        picks. Under ``"autoencoder"``, one node from each cluster of codes: a
+        picks. Under the MMD metrics, any gross outliers come first, unless `fit` is
+        given a graph. Under ``"autoencoder"``, one node from each cluster of codes: a
         central one with little influence, since its label must speak for others.
     signal_ : ndarray of shape (n_rows,) or (n_rows, n_dimensions)
         The signal before filtering.
@@ -89,6 +97,11 @@ class GraphInfluenceSelector(BaseSelector):
         The labels, if `fit` had any.
     gamma_ : float
         The value of `gamma` in use.
+    scale_ : ndarray or None
+        What each column is divided by, if any is.
+    encoder_ : {"table", "transformer"} or None
+        What turns rows into numbers, if no model does: the selector's own encoding of
+        categories, dates and missing values, or the transformer given as `estimator`.
 
     References
     ----------
@@ -123,6 +136,7 @@ class GraphInfluenceSelector(BaseSelector):
         n_hops: int = 1,
         kernel: str = "rbf",
         gamma: float | str = "auto",
+        scale: bool | str = "auto",
         estimator: Estimator = None,
         layer: str = "last",
         top_k: int = 3,
@@ -139,6 +153,7 @@ class GraphInfluenceSelector(BaseSelector):
         self.n_hops = n_hops
         self.kernel = kernel
         self.gamma = gamma
+        self.scale = scale
         self.estimator = estimator
         self.layer = layer
         self.top_k = top_k
@@ -156,7 +171,8 @@ class GraphInfluenceSelector(BaseSelector):
         Parameters
         ----------
         X : array-like or sparse matrix
-            Numeric rows or images, or whatever `estimator` accepts.
+            A table of numbers, categories and dates, images, or whatever `estimator`
+            accepts.
         y : array-like of shape (n_rows,), optional
             Their labels.
         graph : array-like or sparse matrix of shape (n_rows, n_rows), optional
@@ -167,30 +183,36 @@ class GraphInfluenceSelector(BaseSelector):
         -------
         self
         """
-        X, groups = self._begin(X, y)
-        cloud = self._fit_space(X)
-        eligible, _ = self._distinct(cloud, self.n_select)
+        cloud, groups = self._begin(X, y)
+        # In the user's graph, equal rows are different nodes.
+        sets = equal_rows(cloud) if graph is None else np.arange(cloud.size)
+        self._check_enough(self.n_select, sets.max() + 1)
         if graph is None:
-            self.graph_ = neighbor_graph(cloud.X, self.n_neighbors, self._seed)
+            self.graph_ = neighbor_graph(cloud.X, sets, self.n_neighbors, self._seed)
         else:
             self.graph_ = check_graph(graph, cloud.size)
-        self.signal_ = self._signal(X, y, cloud, groups)
+        self.signal_ = self._signal(self.X_train_, y, cloud, groups)
         self.scores_ = high_pass(self.graph_, self.signal_, self.n_hops)
         if self.metric == "autoencoder":
-            self.indices_ = self._representatives(eligible)
+            self.indices_ = self._representatives(first_of_each(sets))
         else:
-            self.indices_ = spread_out(
-                self.scores_, self.graph_, eligible, self.n_select
-            )
+            order = highest_first(self.scores_)
+            if graph is None and self.metric in ("mmd", "local_mmd"):
+                order = np.append(self._outliers(cloud), order)
+            order = order[first_of_each(sets[order])]
+            self.indices_ = spread_out(order, self.graph_, self.n_select)
         self._keep(cloud.take(self.indices_), groups)
+        self._is_fitted = True
         return self
 
     @property
     def _indices(self) -> Array:
         return self.indices_
 
-    def _space_rows(self, groups: Array) -> Rows:
-        return self.X_train_
+    def _outliers(self, cloud: Cloud) -> Array:
+        radii = distances_from_middle(cloud)
+        far = np.flatnonzero(is_remote(radii))
+        return far[farthest_first(cloud.take(far), radii[far], self.n_select)]
 
     def _representatives(self, eligible: Array) -> Array:
         """Pick from each cluster of codes the node whose label would spread best.
@@ -222,7 +244,7 @@ class GraphInfluenceSelector(BaseSelector):
                 raise ValueError('metric="boundary" needs a classifier as estimator.')
             return self._model.proba(self._model.prepare(X))
         if self.metric == "label" and y is not None and self.classes_ is None:
-            return np.asarray(y, dtype=np.float64)
+            return check_labels(y, self.output_index).astype(np.float64)
         if self.classes_ is None:
             raise ValueError(f"metric={self.metric!r} needs class labels as y.")
         if self.metric == "label":

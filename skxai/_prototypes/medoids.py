@@ -8,6 +8,8 @@ from sklearn.cluster import KMeans
 from .._kernels import Cloud
 from .._utils.rows import dense
 from .._utils.typing import Array
+from .duplicates import Candidates
+from .outliers import distances_from_middle
 
 # The vote among prototypes is this many times sharper than the kernel.
 _SHARPNESS = 5
@@ -57,16 +59,19 @@ def cheapest(costs: Array) -> Array:
     return picks
 
 
-def _allot(cloud: Cloud, weights: Array, groups: Array, n: int) -> Array:
+def _allot(pool: Candidates, n: int) -> Array:
     """Share out `n` prototypes: one for each class, and more by its size and spread."""
+    cloud, weights, groups = pool.cloud, pool.weights, pool.groups
     sizes, mass = np.bincount(groups), np.bincount(groups, weights)
     claims = np.zeros(len(sizes))
     for group in np.flatnonzero(sizes):
         rows = np.flatnonzero(groups == group)
-        center = cloud.X[rows].T @ weights[rows] / mass[group]
-        variance = max(
-            weights[rows] @ cloud.norms[rows] / mass[group] - center @ center, 1e-30
-        )
+        # A few far rows would otherwise win their class every prototype.
+        radii = distances_from_middle(cloud.take(rows))
+        rows = rows[radii <= 10 * np.quantile(radii, 0.9)]
+        shares = weights[rows] / weights[rows].sum()
+        center = cloud.X[rows].T @ shares
+        variance = max(shares @ cloud.norms[rows] - center @ center, 1e-30)
         claims[group] = mass[group] * variance
     counts = np.zeros(len(sizes), dtype=np.intp)
     for _ in range(n):
@@ -80,17 +85,16 @@ def _allot(cloud: Cloud, weights: Array, groups: Array, n: int) -> Array:
     return counts
 
 
-def summarise(
-    cloud: Cloud, weights: Array, groups: Array, n: int, gamma: float, seed: int
-) -> Array:
+def summarise(pool: Candidates, n: int, gamma: float, seed: int) -> Array:
     """Return `n` rows that cover the data and, given classes, tell them apart."""
     picks = []
-    for group, count in enumerate(_allot(cloud, weights, groups, n)):
+    for group, count in enumerate(_allot(pool, n)):
         if count:
-            rows = np.flatnonzero(groups == group)
-            costs = center_distances(cloud.take(rows), weights[rows], count, seed)
+            rows = np.flatnonzero(pool.groups == group)
+            members = pool.take(rows)
+            costs = center_distances(members.cloud, members.weights, count, seed)
             picks.append(rows[cheapest(costs)])
-    return _swap(cloud, weights, groups, np.concatenate(picks), gamma)
+    return _swap(pool, np.concatenate(picks), gamma)
 
 
 class _Coverage:
@@ -169,13 +173,12 @@ class _Accuracy:
         self._count(slot, 1)
 
 
-def _swap(
-    cloud: Cloud, weights: Array, groups: Array, picks: Array, gamma: float
-) -> Array:
+def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
     """Replace each prototype in turn by the best of the rows near it.
 
     Only the rows around a prototype are weighed, as the others hardly notice.
     """
+    cloud, weights, groups = pool.cloud, pool.weights, pool.groups
     distances = cloud.take(picks).distances(cloud)
     has_classes = len(np.unique(groups[picks])) > 1
     worth = (
@@ -203,7 +206,7 @@ def _swap(
         offered = cloud.take(candidates).distances(cloud.take(near))
         if has_classes:
             # A row that vouched for itself would favour the misclassified.
-            offered[candidates[:, None] == near] = np.inf
+            offered[(candidates[:, None] == near) & ~pool.is_repeated[near]] = np.inf
         best = candidates[_first_best(worth.gains(slot, near, offered) @ weights[near])]
         if best != pick:
             if slot not in turns:

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._kernels import Cloud
 from .._results.drawing import View
 from .._results.summary import plot_summary
-from .._utils.rows import take
+from .._utils.rows import n_rows
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Rows
 from .base import BaseSelector
@@ -21,17 +21,22 @@ from .critic import (
     greedy_prototypes,
     kernel_means,
 )
+from .duplicates import Candidates, equal_rows, first_of_each
 from .graph import high_pass, highest_first, leave_out_mmd, neighbor_graph
 from .medoids import summarise
+from .outliers import distances_from_middle, farthest_first, is_remote, is_unrepresented
 
 #: The prototypes, their weights and the criticisms.
 _Selection = tuple[Array, Array, Array]
+# A sample keeps this many rows of a rare class, if there is room.
+_ROWS_PER_CLASS = 50
 
 
 class PrototypeSelector(BaseSelector):
     """Sum up a data set by a few of its rows, and find those that the summary misses.
 
-    Above 20,000 rows it works on a random 20,000, in which every class is kept.
+    Above 20,000 rows it works on a random 20,000, in which every class is kept. Every
+    row is then measured against the prototypes, so no gross outlier is missed.
 
     Parameters
     ----------
@@ -39,7 +44,7 @@ class PrototypeSelector(BaseSelector):
         The number of typical rows to pick.
     n_criticisms : int, optional
         The number of rows to pick where the prototypes misrepresent the data. By
-        default 5, or as many as are left.
+        default 5, or as many as are left. Gross outliers come first.
     method : {"auto", "mmd", "graph"}, default="auto"
         ``"auto"`` starts from the medoids of k-means, class by class, and swaps them
         for neighbours that make a better nearest-prototype classifier or, without
@@ -53,9 +58,12 @@ class PrototypeSelector(BaseSelector):
         Its inverse squared bandwidth. ``"auto"`` is 4 over the median squared distance.
     n_neighbors : int, default=10
         The neighbours of each row under ``method="graph"``.
+    scale : bool or "auto", default="auto"
+        Whether to standardise the columns before `gamma` applies. ``"auto"`` does so
+        for a table, and not for pixels, embeddings, word weights or a hidden layer.
     estimator : estimator, optional
-        A model, or a Pipeline that ends in one, at whose `layer` rows are compared.
-        By default they are compared as they are, so scale the columns first.
+        A model at whose `layer` rows are compared, a transformer in whose output
+        they are, or a Pipeline that ends in either.
     layer : str, default="last"
         As in `KSDExplainer`.
     top_k : int, default=3
@@ -85,6 +93,11 @@ class PrototypeSelector(BaseSelector):
         The labels, if `fit` had any.
     gamma_ : float
         The value of `gamma` in use.
+    scale_ : ndarray or None
+        What each column is divided by, if any is.
+    encoder_ : {"table", "transformer"} or None
+        What turns rows into numbers, if no model does: the selector's own encoding of
+        categories, dates and missing values, or the transformer given as `estimator`.
 
     References
     ----------
@@ -120,6 +133,7 @@ class PrototypeSelector(BaseSelector):
         kernel: str = "rbf",
         gamma: float | str = "auto",
         n_neighbors: int = 10,
+        scale: bool | str = "auto",
         estimator: Estimator = None,
         layer: str = "last",
         top_k: int = 3,
@@ -136,6 +150,7 @@ class PrototypeSelector(BaseSelector):
         self.kernel = kernel
         self.gamma = gamma
         self.n_neighbors = n_neighbors
+        self.scale = scale
         self.estimator = estimator
         self.layer = layer
         self.top_k = top_k
@@ -153,7 +168,8 @@ class PrototypeSelector(BaseSelector):
         Parameters
         ----------
         X : array-like or sparse matrix
-            Numeric rows or images, or whatever `estimator` accepts.
+            A table of numbers, categories and dates, images, or whatever `estimator`
+            accepts.
         y : array-like of shape (n_rows,), optional
             Classes, each of which is then summed up on its own. A regression target
             is ignored.
@@ -162,109 +178,128 @@ class PrototypeSelector(BaseSelector):
         -------
         self
         """
-        _, all_groups = self._begin(X, y)
-        rows, weights = self._sample(all_groups)
-        cloud = self._fit_space(self._space_rows(all_groups))
-        firsts, sets = self._distinct(
-            cloud, self.n_prototypes + (self.n_criticisms or 0)
-        )
-        rows, cloud = rows[firsts], cloud.take(firsts)
-        weights, groups = np.bincount(sets, weights), all_groups[rows]
-        n_criticisms = (
-            min(5, len(rows) - self.n_prototypes)
-            if self.n_criticisms is None
-            else self.n_criticisms
-        )
+        cloud, groups = self._begin(X, y)
+        pool = self._candidates(cloud, groups)
+        n_criticisms = self.n_criticisms
+        if n_criticisms is None:
+            n_criticisms = min(5, len(pool.rows) - self.n_prototypes)
 
         select = {
             "auto": self._by_medoids,
             "mmd": self._by_mmd,
             "graph": self._by_graph,
         }[self.method]
-        prototypes, self.weights_, criticisms = select(
-            cloud, weights, groups, n_criticisms
-        )
-        self.prototype_indices_ = rows[prototypes]
-        self.criticism_indices_ = rows[criticisms]
-        self._keep(cloud.take(prototypes), all_groups)
+        prototypes, self.weights_, criticisms = select(pool, n_criticisms)
+        self.prototype_indices_ = pool.rows[prototypes]
+        self._keep(pool.cloud.take(prototypes), groups)
+        self.criticism_indices_ = self._outliers_first(pool.rows[criticisms], cloud)
+        self._is_fitted = True
         return self
 
     @property
     def _indices(self) -> Array:
         return self.prototype_indices_
 
-    def _space_rows(self, groups: Array) -> Rows:
-        rows = self._sample(groups)[0]
-        return self.X_train_ if len(rows) == len(groups) else take(self.X_train_, rows)
+    @property
+    def _n_wanted(self) -> int:
+        return self.n_prototypes + (self.n_criticisms or 0)
 
-    def _sample(self, groups: Array) -> tuple[Array, Array]:
-        """Return the rows to work on, and the share of the data each stands for."""
-        n = len(groups)
-        limit = max(EXACT_ROWS, 4 * (self.n_prototypes + (self.n_criticisms or 0)))
-        if n <= limit:
-            return np.arange(n), np.ones(n) / max(n, 1)
-        order = np.random.default_rng(self._seed).permutation(n)
-        rows = np.union1d(
-            order[:limit], order[np.unique(groups[order], return_index=True)[1]]
-        )
+    def _shuffled_rows(self) -> Array:
+        return np.random.default_rng(self._seed).permutation(n_rows(self.X_train_))
+
+    def _space_rows(self) -> Array:
+        return np.sort(self._shuffled_rows()[: max(EXACT_ROWS, 4 * self._n_wanted)])
+
+    def _candidates(self, cloud: Cloud, groups: Array) -> Candidates:
+        """Return the distinct rows to pick from, given the points of `_space_rows`."""
+        rows, sizes = self._space_rows(), np.bincount(groups)
+        if len(rows) < len(groups):
+            order = self._shuffled_rows()
+            order = order[np.argsort(groups[order], kind="stable")]
+            ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+            least = np.clip(len(rows) // len(sizes), 1, _ROWS_PER_CLASS)
+            rows = np.union1d(rows, order[ranks < least])
+            cloud = self._points_at(rows) if len(rows) > cloud.size else cloud
+        sets = equal_rows(cloud)
+        if sets.max() < self._n_wanted and len(rows) < len(groups):
+            cloud = self._points_at(rows := np.arange(len(groups)))
+            sets = equal_rows(cloud)
+        self._check_enough(self._n_wanted, sets.max() + 1)
         own = groups[rows]
-        return rows, np.bincount(groups)[own] / np.bincount(own)[own] / n
+        weights = sizes[own] / np.bincount(own)[own] / len(groups)
+        every = Candidates(rows, cloud, weights, own, np.zeros(len(rows), dtype=bool))
+        return every.merged(sets, self._kernel)
 
-    def _by_medoids(
-        self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
-    ) -> _Selection:
-        picks = summarise(
-            cloud, weights, groups, self.n_prototypes, self.gamma_, self._seed
-        )
-        shares, criticisms = (
-            best_weights(self._kernel, cloud, weights, picks),
-            picks[:0],
-        )
+    def _outliers_first(self, criticisms: Array, cloud: Cloud) -> Array:
+        """Put any gross outliers among all training rows at the head of the list."""
+        if not len(criticisms):
+            return criticisms
+        if cloud.size < n_rows(self.X_train_):
+            distances = self._nearest(self.X_train_)[1]
+        else:
+            distances = np.sqrt(cloud.distances(self._points).min(axis=1))
+        far = np.flatnonzero(is_unrepresented(distances, cloud))
+        if not len(far):
+            return criticisms
+        picks = farthest_first(self._points_at(far), distances[far], len(criticisms))
+        rows = np.append(far[picks], criticisms)
+        rows = rows[first_of_each(rows)]
+        return rows[first_of_each(equal_rows(self._points_at(rows)))][: len(criticisms)]
+
+    def _by_medoids(self, pool: Candidates, n_criticisms: int) -> _Selection:
+        # k-means would give each gross outlier a cluster. Only a class may earn one.
+        is_typical = ~is_remote(distances_from_middle(pool.cloud))
+        is_typical |= np.bincount(pool.groups, is_typical)[pool.groups] == 0
+        is_typical |= pool.weights > max(0.005, 3 * np.median(pool.weights))
+        typical = np.flatnonzero(is_typical | (is_typical.sum() < self.n_prototypes))
+        picks = typical[
+            summarise(pool.take(typical), self.n_prototypes, self.gamma_, self._seed)
+        ]
+        shares = best_weights(self._kernel, pool.cloud, pool.weights, picks)
+        criticisms = picks[:0]
         if n_criticisms:
-            means = kernel_means(self._kernel, cloud, weights, groups)
-            criticisms = self._criticise(
-                cloud, means, groups, picks, shares, n_criticisms
-            )
+            means = self._means(pool)
+            criticisms = self._criticise(pool, means, picks, shares, n_criticisms)
         order = np.argsort(-shares, kind="stable")
         return picks[order], shares[order], criticisms
 
-    def _by_mmd(
-        self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
-    ) -> _Selection:
-        means = kernel_means(self._kernel, cloud, weights, groups)
-        picks = greedy_prototypes(self._kernel, cloud, means, groups, self.n_prototypes)
+    def _by_mmd(self, pool: Candidates, n_criticisms: int) -> _Selection:
+        means = self._means(pool)
+        picks = greedy_prototypes(
+            self._kernel, pool.cloud, means, pool.groups, self.n_prototypes
+        )
         equal = np.full(len(picks), 1 / len(picks))
-        criticisms = self._criticise(cloud, means, groups, picks, equal, n_criticisms)
-        return picks, best_weights(self._kernel, cloud, weights, picks), criticisms
+        criticisms = self._criticise(pool, means, picks, equal, n_criticisms)
+        shares = best_weights(self._kernel, pool.cloud, pool.weights, picks)
+        return picks, shares, criticisms
 
-    def _by_graph(
-        self, cloud: Cloud, weights: Array, groups: Array, n_criticisms: int
-    ) -> _Selection:
-        graph = neighbor_graph(cloud.X, self.n_neighbors, self._seed)
+    def _by_graph(self, pool: Candidates, n_criticisms: int) -> _Selection:
+        cloud, groups = pool.cloud, pool.groups
+        graph = neighbor_graph(
+            cloud.X, np.arange(cloud.size), self.n_neighbors, self._seed
+        )
         influence = high_pass(
             graph, leave_out_mmd(self._kernel, cloud, graph, groups), 1
         )
         order = highest_first(influence)
         n_calm = np.clip(cloud.size // 2, self.n_prototypes, cloud.size - n_criticisms)
         calm = order[-n_calm:]
-        means = kernel_means(self._kernel, cloud, weights, groups)[calm]
+        means = self._means(pool)[calm]
         picks = greedy_prototypes(
             self._kernel, cloud.take(calm), means, groups[calm], self.n_prototypes
         )
-        shares = best_weights(self._kernel, cloud, weights, calm[picks])
+        shares = best_weights(self._kernel, cloud, pool.weights, calm[picks])
         return calm[picks], shares, order[:n_criticisms]
 
+    def _means(self, pool: Candidates) -> Array:
+        return kernel_means(self._kernel, pool.cloud, pool.weights, pool.groups)
+
     def _criticise(
-        self,
-        cloud: Cloud,
-        means: Array,
-        groups: Array,
-        picks: Array,
-        shares: Array,
-        n: int,
+        self, pool: Candidates, means: Array, picks: Array, shares: Array, n: int
     ) -> Array:
         if not n:
             return picks[:0]
+        cloud, groups = pool.cloud, pool.groups
         by_group = shares[:, None] * (
             groups[picks, None] == np.arange(groups.max() + 1)
         )
@@ -281,7 +316,9 @@ class PrototypeSelector(BaseSelector):
         channel_axis: int | None = None,
         ax: Any = None,
     ) -> Any:
-        """Draw the prototypes with their weights, and the criticisms after them.
+        """Draw the prototypes, and the criticisms after them.
+
+        A prototype's share is that of the training rows to which it is the nearest.
 
         Parameters
         ----------
@@ -295,11 +332,12 @@ class PrototypeSelector(BaseSelector):
         check_is_fitted(self)
         rows = np.append(self.prototype_indices_, self.criticism_indices_)
         labels = None if self.y_train_ is None else self.y_train_[rows]
+        nearest, _ = self._nearest(self.X_train_)
         return plot_summary(
             self.X_train_,
             rows,
             labels,
-            self.weights_,
+            np.bincount(nearest, minlength=self._points.size) / len(nearest),
             View(columns, image_shape, channel_axis),
             ax,
         )

@@ -9,25 +9,26 @@ from .drawing import OPPOSES, SUPPORTS, Group, Line, View, draw
 
 
 def plot_summary(
-    X: Rows, rows: Array, labels: Array | None, weights: Array, view: View, ax: Any
+    X: Rows, rows: Array, labels: Array | None, shares: Array, view: View, ax: Any
 ) -> Any:
-    """Draw `rows` of `X`: first a prototype for each of `weights`, then criticisms."""
+    """Draw `rows` of `X`: first a prototype for each of `shares`, then criticisms."""
     shown = take(X, rows)
     lines = [
         Line(
             f"row {cell(name, 20)}",
             "" if labels is None else cell(labels[i], 20),
-            f"{weights[i]:.1%}" if i < len(weights) else "",
-            weights[i] if i < len(weights) else 0,
-            SUPPORTS if i < len(weights) else OPPOSES,
+            f"{shares[i]:.1%}" if i < len(shares) else "",
+            shares[i] if i < len(shares) else 0,
+            SUPPORTS if i < len(shares) else OPPOSES,
             i,
         )
         for i, name in enumerate(row_names(shown) or rows.tolist())
     ]
     groups = [
-        Group(lines[: len(weights)], heading="Prototypes"),
-        Group(lines[len(weights) :], heading="Criticisms"),
+        Group(lines[: len(shares)], heading="Prototypes"),
+        Group(lines[len(shares) :], heading="Criticisms"),
     ]
+    title = "Shares of the rows that lie nearest to each prototype"
     return draw(
-        [group for group in groups if group.lines], [shown], view, "share", "", ax
+        [group for group in groups if group.lines], [shown], view, "share", title, ax
     )

@@ -1,15 +1,21 @@
 """The bandwidth that ``gamma="auto"`` stands for."""
 
 import numpy as np
+from scipy.stats import rankdata
 
-from .._kernels import median_squared_distance
+from .._kernels import Cloud, distances_between, median_squared_distance
 from .._utils.rows import spaced
 from .._utils.typing import Array, Matrix
+from .neighbors import neighbor_votes
 
 _SAMPLE_ROWS = 500
 # Bounds on gamma times the median squared distance, and the factor between them.
 # `benchmarks/stein.py --only bandwidth` compares the rule with fixed multiples.
 _WIDEST, _NARROWEST, _FACTOR = 0.1, 16.0, 4.0
+# Between these shares of misclassified rows, the kernel narrows by these factors.
+_ERROR_RATES, _NARROWING = (0.2, 0.35), (1, 2.5)
+# Between these ratios of the model's skill to the neighbours', it stops being widened.
+_SKILL_RATIOS = 0.45, 0.75
 
 
 def auto_gamma(z: Matrix, steepness: Array, proba: Array, targets: Array) -> float:
@@ -21,13 +27,60 @@ def auto_gamma(z: Matrix, steepness: Array, proba: Array, targets: Array) -> flo
     of `proba`. This gamma keeps the two in proportion. A fixed multiple of 1 / r²
     does not: in thousands of dimensions it leaves plain nearest neighbours.
 
-    A poor model has large gradients too, and a narrow kernel would hide it behind
-    plausible neighbours. So the kernel widens as the Brier skill falls below a half.
+    A misclassified row pulls against its look-alikes, so where there are many, only a
+    narrower kernel finds them. But a narrow kernel would hide a broken model behind
+    plausible neighbours. So it widens when the model ranks the classes far worse than
+    the neighbours do, which neither class weights nor calibration affect.
     """
-    truth = np.eye(proba.shape[1])[targets]
-    error = np.square(proba - truth).sum(axis=1).mean()
-    skill = 1 - error / max(truth.var(axis=0).sum(), 1e-12)
-    median = median_squared_distance(z[spaced(z.shape[0], _SAMPLE_ROWS)])
-    balanced = np.sqrt((steepness.mean() + error) * median / z.shape[1])
-    multiple = _FACTOR * balanced * min(1, 2 * skill)
-    return float(np.clip(multiple, _WIDEST, _NARROWEST) / median)
+    sample, width = z[spaced(z.shape[0], _SAMPLE_ROWS)], z.shape[1]
+    distances = distances_between(sample)
+    median = median_squared_distance(distances)
+    residuals = proba.astype(np.float64)
+    residuals[np.arange(len(targets)), targets] -= 1
+    variation = steepness.mean() + np.square(residuals).sum(axis=1).mean()
+    multiple = _FACTOR * np.sqrt(variation * median / width)
+    error_rate = (proba.argmax(axis=1) != targets).mean()
+    multiple *= np.interp(error_rate, _ERROR_RATES, _NARROWING)
+
+    # Beyond r² = D / (2 gamma) the kernel is negative, and a row supports nothing.
+    nearest = np.where(distances > 0, distances, np.inf).min(axis=1)
+    reach = np.quantile(nearest, 0.9, method="lower")
+    multiple = max(min(multiple, _NARROWEST, median * width / (4 * reach)), _WIDEST)
+    trust = _trust(z, proba, targets)
+    return float(multiple**trust * _WIDEST ** (1 - trust) / median)
+
+
+def _trust(z: Matrix, proba: Array, targets: Array) -> float:
+    """Return 1 for a model that has learned about what there is to learn, down to 0."""
+    rng, classes = np.random.default_rng(0), np.unique(targets)
+    if len(classes) < 2:
+        return 1.0
+    each = max(_SAMPLE_ROWS // len(classes), 4)
+    rows = np.concatenate(
+        [
+            rng.permutation(np.flatnonzero(targets == target))[:each]
+            for target in rng.permutation(classes)[:_SAMPLE_ROWS]
+        ]
+    )
+    proba, targets = proba[rows], targets[rows]
+    if _skill(proba, targets) >= _SKILL_RATIOS[1]:
+        return 1.0
+    points, n_classes = Cloud.of(z[rows]), proba.shape[1]
+    votes = neighbor_votes(points, targets, np.arange(len(rows)), n_classes)
+    # Probabilities that round to 0 and 1 rank nothing, so compare decisions as well.
+    decisions = (
+        np.arange(n_classes) == p.argmax(axis=1)[:, None] for p in (proba, votes)
+    )
+    ratio = max(
+        _skill(own, targets) / max(_skill(theirs, targets), 0.05)
+        for own, theirs in ((proba, votes), tuple(decisions))
+    )
+    return float(np.interp(ratio, _SKILL_RATIOS, (0, 1)))
+
+
+def _skill(scores: Array, targets: Array) -> float:
+    """Return 2 AUC - 1, as a mean over each class against the rest."""
+    classes, sizes = np.unique(targets, return_counts=True)
+    ranks = rankdata(scores[:, classes], axis=0)
+    mean_ranks = (ranks * (targets[:, None] == classes)).sum(axis=0) / sizes
+    return float(np.mean((2 * mean_ranks - len(targets) - 1) / (len(targets) - sizes)))

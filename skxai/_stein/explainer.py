@@ -11,16 +11,18 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
-from .._kernels import KERNELS, Coordinates, paired_inner
+from .._kernels import KERNELS, Cloud, Coordinates, paired_inner
 from .._models.capabilities import alternative
 from .._models.features import gradient_source
 from .._models.gradients import Gradients
+from .._models.units import SCALE_OPTIONS, feature_units
 from .._utils.blocks import rows_that_fit, tiles
 from .._utils.rows import stack
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .bandwidth import auto_gamma
 from .kernel import Points, SteinKernel
+from .neighbors import break_ties
 
 
 class KSDExplainer(ExampleExplainer):
@@ -44,6 +46,9 @@ class KSDExplainer(ExampleExplainer):
         The inverse squared bandwidth. Large values look at distance alone, and small
         ones at the model alone. ``"auto"`` follows the distances and gradients of
         the training rows at `layer`.
+    scale : bool or "auto", default="auto"
+        Whether to standardise the columns before `gamma` applies. ``"auto"`` does so
+        for a table, and not for pixels, embeddings, word weights or a hidden layer.
     layer : str, default="last"
         Where rows are compared. ``"input"`` is what the final estimator receives.
         ``"last"`` is the input of its last linear layer, or the input if it has no
@@ -74,6 +79,8 @@ class KSDExplainer(ExampleExplainer):
         A copy of the model, as it was at `fit`.
     gamma_ : float
         The value of `gamma` in use.
+    scale_ : ndarray or None
+        What each column at `layer` is divided by, if any is.
     units_ : str
         What a score measures.
     X_train_, y_train_ : array-like
@@ -100,8 +107,10 @@ class KSDExplainer(ExampleExplainer):
     _parameter_constraints = ExampleExplainer._parameter_constraints | {
         "kernel": [StrOptions(KERNELS)],
         "gamma": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
+        "scale": SCALE_OPTIONS,
         "layer": [str],
     }
+    _added_in_format = {2: {"scale": False, "scale_": None}}
     # The kernel is negative for rows that are merely far away.
     _has_opposing = False
 
@@ -111,6 +120,7 @@ class KSDExplainer(ExampleExplainer):
         *,
         kernel: str = "rbf",
         gamma: float | str = "auto",
+        scale: bool | str = "auto",
         layer: str = "last",
         top_k: int = 5,
         output_index: int | None = None,
@@ -123,6 +133,7 @@ class KSDExplainer(ExampleExplainer):
         self.estimator = estimator
         self.kernel = kernel
         self.gamma = gamma
+        self.scale = scale
         self.layer = layer
         self.top_k = top_k
         self.output_index = output_index
@@ -140,7 +151,11 @@ class KSDExplainer(ExampleExplainer):
     @fit_context(prefer_skip_nested_validation=False)
     def fit(self, X: Rows, y: Rows = None) -> Self:
         inputs = self._read_training(X, y)
-        self._fit(inputs, self._model.encode(self.y_train_))
+        rows = self._differentiate_training_rows(inputs)
+        self.scale_ = feature_units(
+            rows.features, inputs, self._model, self.layer, self.scale, self.gamma
+        )
+        self._fit_kernel(rows)
         return self._end_fit(inputs)
 
     def _check_model(self) -> None:
@@ -151,44 +166,50 @@ class KSDExplainer(ExampleExplainer):
             )
         super()._check_model()
 
-    def _fit(self, inputs: Rows, targets: Array) -> None:
-        self._width = 0
+    def _differentiate_training_rows(self, inputs: Rows) -> Gradients:
+        self._width, targets = 0, self._model.encode(self.y_train_)
         self._source = gradient_source(self._model, inputs, self.layer, self._seed)
         compute = partial(self._gradients, inputs, targets, "fit")
-        rows = self._cached(compute, "fit", targets)
+        return self._cached(compute, "fit", targets)
+
+    def _fit_kernel(self, rows: Gradients) -> None:
         self._width = rows.features.shape[1]
-        self._space = Coordinates(rows.features, self.kernel)
-        self._misfit = paired_inner(rows.slopes, rows.slopes)
+        self._space = Coordinates(rows.features, self.kernel, self.scale_)
+        self._basis, self._to_basis = _rescaled(self._source.basis, self.scale_)
         z, s, projected = self._coordinates(rows)
-        if self.gamma == "auto":
-            self.gamma_ = auto_gamma(z, self._misfit, rows.proba, targets)
-        else:
+        if self.gamma != "auto":
             self.gamma_ = float(self.gamma)
+        else:
+            slopes = s[:, : rows.slopes.shape[1]]
+            steepness = paired_inner(slopes, slopes)
+            self.gamma_ = auto_gamma(z, steepness, rows.proba, rows.targets)
         self._kernel = SteinKernel(self.kernel, self.gamma_)
         self._points = self._kernel.points(z, s, projected)
-        self._proba = rows.proba
+        self._proba, self._targets = rows.proba, rows.targets
         self.units_ = "Stein kernel"
 
     def _rebuild(self) -> None:
         self.gamma = self.gamma_
-        self._fit(self._reopen(), self._model.encode(self.y_train_))
+        self._fit_kernel(self._differentiate_training_rows(self._reopen()))
 
     def _gradients(self, inputs: Rows, targets: Array, title: str) -> Gradients:
         return Gradients.join(self._map_rows(self._source, inputs, targets, title))
 
     def _coordinates(self, rows: Gradients) -> tuple[Matrix, Array, Array | None]:
         """Return the points, their scores, and the points in the scores' basis."""
-        x, basis = rows.features, self._source.basis
+        x, slopes, basis = rows.features, rows.slopes, self._basis
         if x.shape[1] != self._width:
             raise ValueError(
                 f"These rows have {x.shape[1]} values at layer={self.layer!r}, but the "
                 f"training rows had {self._width}. Pad both to the same length."
             )
         (x, marks), dtype = self._space(x), self._space.dtype
+        if self.scale_ is not None:
+            slopes = slopes * self.scale_ if basis is None else slopes @ self._to_basis
         classes = rows.targets[:, None] == np.arange(rows.proba.shape[1])
         labels = np.hstack([classes, marks])
         z = stack([x, labels], axis=1)
-        s = np.hstack([rows.slopes, rows.proba, np.zeros(marks.shape)], dtype=dtype)
+        s = np.hstack([slopes, rows.proba, np.zeros(marks.shape)], dtype=dtype)
         return (
             z,
             s,
@@ -293,9 +314,8 @@ class KSDExplainer(ExampleExplainer):
     def mislabel_scores(self) -> Array:
         """Rank the training rows by how much the model disagrees with their labels.
 
-        The score is ``|grad log p(y | x)|²``, the part of a radial Stein kernel's
-        diagonal that depends on the label. A model that has memorised its training
-        labels finds none of them suspect.
+        The score is ``1 - p(y | x)``. Rows that tie, as all do in a model that has
+        memorised them, are told apart by how many of their neighbours disagree.
 
         Returns
         -------
@@ -303,4 +323,19 @@ class KSDExplainer(ExampleExplainer):
             Higher is more suspect.
         """
         check_is_fitted(self)
-        return self._misfit.copy()
+        n_classes = self._proba.shape[1]
+        # Summed over the other classes, it does not round to 0 for confident rows.
+        is_other = self._targets[:, None] != np.arange(n_classes)
+        doubt = (self._proba * is_other).sum(axis=1, dtype=np.float64)
+        points = Cloud(self._points.z, self._points.norms)
+        return break_ties(doubt, points, self._targets, n_classes)
+
+
+def _rescaled(
+    basis: Array | None, units: Array | None
+) -> tuple[Array | None, Array | None]:
+    """Return a basis for gradients by ``x / units``, and the map to its coordinates."""
+    if basis is None or units is None:
+        return basis, None
+    basis, triangle = np.linalg.qr(basis * units[:, None])
+    return basis, triangle.T

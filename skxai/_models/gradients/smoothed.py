@@ -14,7 +14,7 @@ from .table import TableEmbedding
 
 _MIN_STEPS, _MAX_STEPS = 16, 64
 # Step lengths, in typical differences between rows. A tree's must cross its splits.
-_TREE_STEP, _SMOOTH_STEP = 1 / 3, 1 / 8
+_SMOOTH_STEP, _JUMP_STEP, _CATEGORY_STEP = 1 / 8, 1 / 3, 0.6
 # Trees and nearest neighbours give probabilities of exactly zero.
 _PROBA_FLOOR = 1e-3
 _ROWS_PER_CALL = 2**15
@@ -53,9 +53,36 @@ class SmoothedGradients:
     def __init__(self, model: Model, inputs: Rows, layer: str, seed: int) -> None:
         check_layer(layer, [], model.name)
         self.model, self.table = model, embed_table(model, inputs)
-        is_tree = is_tree_model(model.estimator)
+        self._set_steps(inputs, seed)
+        if not sparse.issparse(inputs) and not self._accepts_steps(inputs):
+            self.table.keep_to_observed_values()
+            self._set_steps(inputs, seed)
+
+    def _accepts_steps(self, inputs: Rows) -> bool:
+        """Try values that no row has, which an inner encoder may refuse."""
+        points = self.table.encode(inputs)
+        reach = np.abs(self._steps).max(axis=0)
+        ends = points.min(axis=0) - reach, points.max(axis=0) + reach
+        try:
+            with np.errstate(all="ignore"):
+                self.model.proba(
+                    self.table.decode(np.array([*ends, points[0] + reach / 2]))
+                )
+        except (ValueError, TypeError, IndexError):
+            return False
+        return True
+
+    def _set_steps(self, inputs: Rows, seed: int) -> None:
         steps = self._draw_steps(inputs, np.random.default_rng(seed))
-        steps *= _TREE_STEP if is_tree else _SMOOTH_STEP
+        if is_tree_model(self.model.estimator):
+            steps *= _JUMP_STEP
+        else:
+            # A step changes a category when another level overtakes the row's own. The
+            # fewer the others, the longer it must be for about one in eight to do so.
+            others = self.table.n_levels - 1
+            to_overtake = _CATEGORY_STEP / np.sqrt(1 + np.log(np.maximum(others, 1)))
+            lengths = np.where(self.table.is_discrete, _JUMP_STEP, _SMOOTH_STEP)
+            steps *= np.where(others > 0, to_overtake, lengths)
         self._steps = np.vstack([steps, -steps])
         if sparse.issparse(inputs):
             self._steps = sparse.csr_array(self._steps)

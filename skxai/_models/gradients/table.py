@@ -1,5 +1,7 @@
 """A table as points in a vector space, and back, for models that are only called."""
 
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import narwhals as nw
@@ -7,67 +9,96 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
+from ..._utils.blocks import check_fits
 from ..._utils.rows import dense, is_frame, stack
+from ..._utils.scaling import distributions
 from ..._utils.tables import is_missing
 from ..._utils.typing import Array, Matrix, Rows
 
-
-def typical_differences(X: Matrix) -> Array:
-    """Return each column's root mean square difference between rows that differ.
-
-    For continuous numbers it is proportional to the standard deviation. Unlike
-    that, it is 1 for any 0/1 column, so rare categories and words do not dominate.
-    Missing values are left out, and a constant column gets 0.
-    """
-    X = sparse.csc_array(X)
-    result = np.zeros(X.shape[1])
-    for column in np.flatnonzero(np.diff(X.indptr)):
-        stored = X.data[X.indptr[column] : X.indptr[column + 1]]
-        values, counts = np.unique(stored[np.abs(stored) > 0], return_counts=True)
-        zeros = X.shape[0] - counts.sum() - np.isnan(stored).sum()
-        values, counts = np.append(values, 0), np.append(counts, zeros)
-        if np.count_nonzero(counts) > 1:
-            share = counts / counts.sum()
-            variance = share @ np.square(values - share @ values)
-            result[column] = np.sqrt(2 * variance / (1 - share @ share))
-    return result
+# Where only distances matter, more one-hot columns than this are kept sparse.
+_MAX_DENSE_LEVELS = 256
 
 
 class TableEmbedding:
     """Numbers, then a flag for each that can be missing, then one-hot categories.
 
+    Dates are numbers, and so are numbers held as objects or as text.
     `decode` maps any point, not just an encoded row, to a row that the model takes.
+
+    With `rescale`, numbers are in units of their typical difference. With
+    `one_way`, nothing is decoded, so names and identifiers can be left out.
     """
 
-    def __init__(self, X: Rows, categorical: Array | None, *, rescale: bool) -> None:
+    def __init__(
+        self,
+        X: Rows,
+        categorical: Array | None = None,
+        *,
+        rescale: bool = False,
+        one_way: bool = False,
+    ) -> None:
         self._row_shape = X.shape[1:]
         self._is_sparse = sparse.issparse(X)
         self._frame = nw.from_native(X) if is_frame(X) else None
-        X = self._flat(X)
-        mask = np.zeros(X.shape[1], dtype=bool)
-        if self._frame is not None:
-            mask |= [not (t.is_numeric() or t == nw.Boolean) for t in X.schema.dtypes()]
-        if categorical is not None:
-            mask |= categorical
+        self._rows = X = self._flat(X)
+        self._levels: dict[int, dict[Any, tuple[int, int]]] = {}
+        mask = np.zeros(X.shape[1], bool) if categorical is None else categorical.copy()
+        # Dates, and numbers held as text, cannot be handed back as floats.
+        opaque = []
+        for j in np.flatnonzero(mask | ~self._has_numeric_dtype(X)).tolist():
+            levels = _levels(column := self._column(X, j))
+            mask[j] |= _is_declared_category(column) or not all(map(_is_number, levels))
+            if mask[j] and not (one_way and len(levels) > max(0.9 * X.shape[0], 9)):
+                self._levels[j] = levels
+            elif not mask[j] and any(
+                isinstance(v, str | date | timedelta) for v in levels
+            ):
+                opaque.append(j)
         self._numeric = np.flatnonzero(~mask)
-        self._levels = {
-            j: _levels(self._column(X, j)) for j in np.flatnonzero(mask).tolist()
-        }
-        self._examples = {
-            j: self._column(X, j)[[row for row, _ in levels.values()]]
-            for j, levels in self._levels.items()
-        }
+        n_levels = sum(map(len, self._levels.values()))
+        self._has_sparse_levels = one_way and n_levels > _MAX_DENSE_LEVELS
+        if not one_way and n_levels > _MAX_DENSE_LEVELS:
+            check_fits(
+                "The one-hot categories",
+                (X.shape[0], n_levels),
+                "Encode or drop names and free text in an outer Pipeline.",
+            )
 
         numbers = self._numbers(X)
-        differences = typical_differences(numbers)
+        whole, typical, self._fill = np.zeros((3, len(self._numeric)))
+        for i, column in distributions(numbers):
+            ordinary = column.without_outliers()
+            whole[i], typical[i] = (
+                column.typical_difference,
+                ordinary.typical_difference,
+            )
+            self._fill[i] = ordinary.mean
         # Where scale means nothing, a constant column has no unit and is dropped.
-        self._scale = differences if rescale else np.ones_like(differences)
+        self._scale = whole if rescale else np.ones_like(whole)
         self._inverse = 1 / np.where(self._scale > 0, self._scale, np.inf)
         self._gappy = np.flatnonzero(np.isnan(np.asarray(numbers.sum(axis=0)).ravel()))
-        self._fill = _means(numbers)
-        n_flags = len(self._gappy) + sum(map(len, self._levels.values()))
-        #: The typical difference between rows along each axis of the space.
-        self.spread = np.append(differences * self._inverse, np.ones(n_flags))
+        #: The typical difference between ordinary rows along each axis of the space.
+        self.spread = np.append(
+            typical * self._inverse, np.ones(len(self._gappy) + n_levels)
+        )
+        #: Masks the axes along which the decoded rows change in jumps.
+        self.is_discrete = np.arange(len(self.spread)) >= len(self._numeric)
+        sizes = [len(levels) for levels in self._levels.values()]
+        #: For each axis, the number of its column's categories, or 0.
+        self.n_levels = np.append(
+            np.zeros(len(self.spread) - n_levels), np.repeat(sizes, sizes)
+        )
+        self._observed: dict[int, tuple[Array, Array]] = {}
+        if opaque and not one_way:
+            self.keep_to_observed_values(opaque)
+
+    def keep_to_observed_values(self, columns: list[int] | None = None) -> None:
+        """Decode numeric `columns`, or all, as the nearest cell of a training row."""
+        numbers = dense(self._numbers(self._rows))
+        for i, j in enumerate(self._numeric.tolist()):
+            if columns is None or j in columns:
+                self._observed[j] = np.unique(numbers[:, i], return_index=True)
+                self.is_discrete[i] = True
 
     def _flat(self, X: Rows) -> Any:
         if self._frame is not None and not is_frame(X):
@@ -81,14 +112,25 @@ class TableEmbedding:
             )
         return X if X.ndim == 2 else X.reshape(len(X), -1)
 
+    def _has_numeric_dtype(self, X: Any) -> Array:
+        if self._frame is None:
+            return np.full(X.shape[1], X.dtype.kind in "biufc")
+        return np.array([t.is_numeric() or t == nw.Boolean for t in X.schema.dtypes()])
+
     def _column(self, X: Any, j: int) -> Any:
         return X[:, int(j)] if self._frame is not None else dense(X[:, [j]]).ravel()
 
     def _numbers(self, X: Any) -> Matrix:
-        if self._frame is not None:
-            columns = [X[:, int(j)].cast(nw.Float64).to_numpy() for j in self._numeric]
+        is_numeric = self._has_numeric_dtype(X)
+        if self._frame is not None or not is_numeric.all():
+            columns = [
+                self._column(X, j).cast(nw.Float64).to_numpy()
+                if is_numeric[j]
+                else self._parse(X, j)
+                for j in self._numeric.tolist()
+            ]
             X = np.column_stack([np.empty((len(X), 0)), *columns])
-        elif self._levels:
+        elif len(self._numeric) < X.shape[1]:
             X = X[:, self._numeric]
         return check_array(
             X,
@@ -96,16 +138,24 @@ class TableEmbedding:
             dtype=np.float64,
             ensure_all_finite="allow-nan",
             ensure_min_features=0,
+            input_name="X",
         )
+
+    def _parse(self, X: Any, j: int) -> Array:
+        try:
+            return np.array([_number(cell) for cell in _cells(self._column(X, j))])
+        except (TypeError, ValueError) as error:
+            name = int(j) if self._frame is None else self._frame.columns[j]
+            raise ValueError(
+                f"Column {name!r} held numbers in the rows given to fit, but: {error}."
+            ) from error
 
     def encode(self, X: Rows) -> Matrix:
         """Return the points for rows `X`, sparse if the training rows were."""
         X = self._flat(X)
         numbers = self._numbers(X)
         flags = [np.isnan(dense(numbers[:, self._gappy]))]
-        for j, levels in self._levels.items():
-            codes = [levels.get(key, (0, -1))[1] for key in _keys(self._column(X, j))]
-            flags.append(np.array(codes)[:, None] == np.arange(len(levels)))
+        flags += [self._one_hot(X, j) for j in self._levels]
         if self._is_sparse:
             numbers = sparse.csr_array(numbers, copy=True)
             gaps = np.isnan(numbers.data)
@@ -113,6 +163,17 @@ class TableEmbedding:
         else:
             numbers = np.where(np.isnan(numbers := dense(numbers)), self._fill, numbers)
         return stack([numbers * self._inverse, *flags], axis=1).astype(np.float64)
+
+    def _one_hot(self, X: Any, j: int) -> Matrix:
+        """Flag each row's category. One that training lacked gets no flag."""
+        levels, cells = self._levels[j], _cells(self._column(X, j))
+        known = {cell: levels.get(_key(cell), (0, -1))[1] for cell in set(cells)}
+        codes = np.array([known[cell] for cell in cells])
+        if not self._has_sparse_levels:
+            return codes[:, None] == np.arange(len(levels))
+        rows = np.flatnonzero(codes >= 0).astype(np.int32)
+        cells_set = np.ones(len(rows)), (rows, codes[rows].astype(np.int32))
+        return sparse.csr_array(cells_set, (len(codes), len(levels)))
 
     def decode(self, points: Matrix) -> Rows:
         """Return the rows nearest to `points`, in the training rows' container."""
@@ -127,37 +188,108 @@ class TableEmbedding:
         numbers[:, self._gappy] = np.where(
             missing > 0.5, np.nan, numbers[:, self._gappy]
         )
-        if self._frame is None and not self._levels:
+        if self._frame is None and not (self._levels or self._observed):
             return numbers.reshape(-1, *self._row_shape)
+
         columns = dict(zip(self._numeric.tolist(), numbers.T, strict=True))
-        for (j, examples), one_hot in zip(
-            self._examples.items(), one_hots, strict=True
-        ):
-            columns[j] = examples[one_hot.argmax(axis=1)]
+        # For the other columns, the training rows from which to copy each cell.
+        sources = {
+            j: rows[_nearest(values, columns[j])]
+            for j, (values, rows) in self._observed.items()
+        }
+        for (j, levels), one_hot in zip(self._levels.items(), one_hots, strict=True):
+            examples = np.array([row for row, _ in levels.values()])
+            sources[j] = examples[one_hot.argmax(axis=1)]
+        for j, positions in sources.items():
+            cells = self._column(self._rows, j)[positions]
+            is_series = self._frame is not None
+            columns[j] = nw.maybe_reset_index(cells).to_native() if is_series else cells
         ordered = [columns[j] for j in range(len(columns))]
         if self._frame is None:
-            return np.column_stack(ordered)
-        for j in self._levels:
-            ordered[j] = nw.maybe_reset_index(ordered[j]).to_native()
+            return np.column_stack(ordered).reshape(-1, *self._row_shape)
         named = dict(zip(self._frame.columns, ordered, strict=True))
         return nw.from_dict(named, backend=self._frame.implementation).to_native()
 
 
-def _keys(column: Any) -> list[Any]:
-    """List a column's values, with None for each kind of missing value."""
-    values = column.to_list() if isinstance(column, nw.Series) else column.tolist()
-    return [None if is_missing(value) else value for value in values]
+def is_mixed(X: Rows) -> bool:
+    """Tell whether `X` holds text, objects or dates, or is a frame with gaps."""
+    if not is_frame(X):
+        values = X if hasattr(X, "ndim") and not hasattr(X, "iloc") else np.asarray(X)
+        return bool(values.dtype.kind in "OUSmM")
+    return any(
+        not (column.dtype.is_numeric() or column.dtype == nw.Boolean)
+        or column.null_count()
+        or (column.dtype.is_float() and column.is_nan().any())
+        for column in nw.from_native(X).iter_columns()
+    )
+
+
+def mixed_features(X: Rows) -> Callable[[Rows], Matrix]:
+    """Return the map from rows like `X` to numbers, where no model makes one."""
+    if len(getattr(X, "shape", ())) > 1:
+        table = TableEmbedding(X, one_way=True)
+        if len(table.spread):
+            return table.encode
+    raise ValueError(
+        "X holds neither numbers nor categories that recur. Pass a transformer that "
+        "turns it into numbers, such as estimator=TfidfVectorizer() for texts."
+    )
+
+
+def _nearest(values: Array, numbers: Array) -> Array:
+    """Return the position of each number's nearest in sorted `values`. NaN is last."""
+    finite = values[~np.isnan(values)]
+    nearest = np.searchsorted((finite[:-1] + finite[1:]) / 2, numbers)
+    return np.where(np.isnan(numbers), len(values) - 1, nearest)
+
+
+def _cells(column: Any) -> list[Any]:
+    if isinstance(column, nw.Series):
+        return column.to_list()
+    # NumPy lists its finest dates as integers.
+    unit = f"{column.dtype.kind}8[us]" if column.dtype.kind in "mM" else column.dtype
+    return column.astype(unit, copy=False).tolist()
+
+
+def _key(cell: Any) -> Any:
+    """Return None for each kind of missing value."""
+    return None if is_missing(cell) else cell
 
 
 def _levels(column: Any) -> dict[Any, tuple[int, int]]:
     """Map each category to a row that has it, and to its position."""
-    rows = {key: row for row, key in enumerate(_keys(column))}
+    try:
+        found = {cell: row for row, cell in enumerate(_cells(column))}
+    except TypeError as error:
+        raise TypeError(
+            f"Each cell of the X argument must be a string, date or number: {error}."
+        ) from error
+    rows = {_key(cell): row for cell, row in found.items()}
     return {key: (rows[key], i) for i, key in enumerate(sorted(rows, key=str))}
 
 
-def _means(X: Matrix) -> Array:
-    """Return the column means, leaving out missing values."""
-    gaps = np.asarray((X != X).sum(axis=0)).ravel()
-    X = sparse.csr_array(X, copy=True)
-    np.nan_to_num(X.data, copy=False)
-    return X.sum(axis=0) / np.maximum(X.shape[0] - gaps, 1)
+def _is_declared_category(column: Any) -> bool:
+    return isinstance(column, nw.Series) and column.dtype in (nw.Categorical, nw.Enum)
+
+
+def _number(cell: Any) -> float:
+    """Read a number, or a date or a duration in seconds."""
+    if is_missing(cell):
+        return np.nan
+    if isinstance(cell, datetime):
+        clock = cell.replace(tzinfo=None) - datetime(1970, 1, 1)
+        cell = clock - (cell.utcoffset() or timedelta())
+    elif isinstance(cell, date):
+        cell -= date(1970, 1, 1)
+    return cell.total_seconds() if isinstance(cell, timedelta) else float(cell)
+
+
+def _is_number(cell: Any) -> bool:
+    """Tell whether a cell is a quantity. Text such as "02139" is a code."""
+    if isinstance(cell, str) and cell[:1] == "0" and cell[1:2].isdigit():
+        return False
+    try:
+        _number(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
