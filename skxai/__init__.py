@@ -3,6 +3,7 @@
 from . import metrics
 from ._base import explain
 from ._influence import InfluenceExplainer, RepresenterExplainer, TracInExplainer
+from ._models.wrap import wrap
 from ._prototypes import GraphInfluenceSelector, PrototypeSelector
 from ._results import ExampleExplanation, ImageExplanation, TabularExplanation
 from ._stein import KSDExplainer
@@ -24,4 +25,5 @@ __all__ = [
     "__version__",
     "explain",
     "metrics",
+    "wrap",
 ]

@@ -23,6 +23,8 @@ FORESTS = [
     ensemble.RandomForestRegressor(20, max_samples=0.7),
     ensemble.ExtraTreesClassifier(20),
     ensemble.ExtraTreesRegressor(20),
+    ensemble.RandomForestRegressor(10, criterion="absolute_error", min_samples_leaf=4),
+    ensemble.RandomForestRegressor(20, monotonic_cst=[1, 0, -1, 0, 0, 0]),
 ]
 BOOSTERS = [
     ensemble.GradientBoostingClassifier(n_estimators=20),
@@ -60,6 +62,107 @@ def test_forest_scores_sum_to_the_prediction(estimator):
     )
 
 
+def test_a_constrained_classifiers_scores_sum_to_its_probability():
+    y = labels % 2
+    model = ensemble.RandomForestClassifier(
+        10, monotonic_cst=[1, -1] * 3, random_state=0
+    )
+    scores = InfluenceExplainer(model).fit(X, y).transform(X, np.ones(300, int))
+    assert_allclose(
+        scores.sum(axis=1) + y.mean(),
+        model.fit(X, y).predict_proba(X)[:, 1],
+        atol=1e-12,
+    )
+
+
+@pytest.mark.parametrize("bootstrap", [True, False])
+@pytest.mark.parametrize("class_weight", [None, "balanced", "balanced_subsample"])
+def test_forest_scores_are_shares_of_the_weights_that_the_trees_got(
+    class_weight, bootstrap, monkeypatch
+):
+    given, fit = [], tree.DecisionTreeClassifier._fit
+
+    def recording_fit(self, X, y, sample_weight, **params):
+        given.append(sample_weight)
+        return fit(self, X, y, sample_weight, **params)
+
+    monkeypatch.setattr(tree.DecisionTreeClassifier, "_fit", recording_fit)
+    model = ensemble.RandomForestClassifier(
+        5, class_weight=class_weight, bootstrap=bootstrap, random_state=0
+    )
+    model.fit(X, labels, weights)
+    expected, is_class = np.zeros(300), labels == 1
+    for part, own in zip(model.estimators_, given, strict=True):
+        path = part.decision_path(queries[:1]).indices
+        members = part.decision_path(X).toarray().T[path] * own
+        region = next(
+            m
+            for m in [*members]
+            if np.count_nonzero(m) <= 32 or (m == members[-1]).all()
+        )
+        expected += (
+            region / region.sum() * (is_class - np.average(is_class, 0, weights))
+        )
+        if (region != (leaf := members[-1])).any():
+            expected += leaf / leaf.sum() * (is_class - np.average(is_class, 0, region))
+    scores = (
+        InfluenceExplainer(model).fit(X, labels, weights).transform(queries[:1], [1])
+    )
+    assert_allclose(scores[0], expected / 5, atol=1e-12)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+@each(
+    [
+        tree.DecisionTreeClassifier(max_depth=4, class_weight="balanced"),
+        ensemble.RandomForestClassifier(10, class_weight="balanced_subsample"),
+        ensemble.ExtraTreesRegressor(10, min_samples_leaf=3),
+    ]
+)
+def test_one_output_of_several(estimator, index):
+    Y = np.column_stack([X[:, 2] > 0, y_for(estimator)])
+    model = clone(estimator).fit(X, Y)
+    explainer = InfluenceExplainer(model, output_index=index).fit(X, Y)
+    if is_classifier(model):
+        scores = explainer.transform(queries, np.ones(8))
+        expected = model.predict_proba(queries)[index][:, 1] - np.mean(Y[:, index] == 1)
+    else:
+        scores = explainer.transform(queries)
+        expected = model.predict(queries)[:, index] - Y[:, index].mean()
+    assert_allclose(scores.sum(axis=1), expected, atol=1e-12)
+
+
+@each(FORESTS)
+def test_wrong_training_data_is_named(estimator):
+    y, order = y_for(estimator), np.random.default_rng(0).permutation(300)
+    plain, weighted = clone(estimator).fit(X, y), clone(estimator).fit(X, y, weights)
+    cases = [
+        (plain, (X, y[order]), "other labels"),
+        (plain, (X, y, weights), "without a sample_weight"),
+        (weighted, (X, y), "sample_weight"),
+        (
+            plain,
+            (X + np.random.default_rng(0).normal(size=X.shape), y),
+            "do not hold these rows",
+        ),
+    ]
+    if getattr(estimator, "bootstrap", False):
+        cases.append((plain, (X[order], y[order]), "in this order"))
+    for model, data, cause in cases:
+        with pytest.warns(UserWarning, match=cause):
+            explainer = InfluenceExplainer(model).fit(*data)
+        assert np.isfinite(explainer.transform(queries)).all()
+        assert np.isfinite(explainer.mislabel_scores()).all()
+
+
+@each(FORESTS[2:4])
+def test_pooled_effects_are_sums_of_single_ones(estimator):
+    engine = InfluenceExplainer(estimator).fit(X, y_for(estimator))._engine
+    pooling = np.random.default_rng(0).normal(size=(2, 8))
+    expected = pooling @ engine.effects(queries, 0)
+    assert_allclose(engine.effects(queries, 0, pooling), expected, atol=1e-12)
+
+
 @each(FORESTS + BOOSTERS)
 def test_removing_supporters_hurts_more_than_removing_random_rows(estimator):
     y = y_for(estimator)
@@ -80,15 +183,8 @@ def test_removing_supporters_hurts_more_than_removing_random_rows(estimator):
     assert top > random + 0.05
 
 
-@each([BOOSTERS[1], BOOSTERS[4]])
-def test_a_boosted_regressors_scores_sum_to_its_prediction(estimator):
-    explainer = InfluenceExplainer(estimator).fit(X, numbers, weights)
-    total = explainer.transform(queries).sum(axis=1) + np.average(numbers, 0, weights)
-    assert_allclose(total, explainer.estimator_.predict(queries), atol=1e-5)
-
-
 @pytest.mark.parametrize("target", ["output", "loss"])
-@each(FORESTS[2:4] + BOOSTERS)
+@each(FORESTS[2:] + BOOSTERS)
 def test_self_influence_is_the_diagonal(estimator, target):
     y = y_for(estimator)
     explainer = InfluenceExplainer(estimator, target=target).fit(X, y)

@@ -31,14 +31,15 @@ from .._utils.sklearn_private import (
 )
 from .._utils.typing import Array, Estimator, Rows
 from .base import RetrainingExplainer
+from .boosting import BoostingEngine
 from .convex import ConvexEngine
 from .curvature import GaussNewton, Kronecker
 from .engine import RANKING_ONLY, Engine
+from .forests import ForestEngine
 from .gradients import TrainingGradients
 from .iterative import SolverOptions
 from .networks import NetworkEngine, Term
 from .outputs import ClosedFormEngine
-from .trees import BoostingEngine, ForestEngine
 
 _AUTO_EXACT_PARAMETERS = 2000
 
@@ -239,11 +240,12 @@ class InfluenceExplainer(RetrainingExplainer):
             return ClosedFormEngine(
                 model, training, target, model.closed_form(training)
             )
-        rows = model, training.inputs, training.targets, training.weights
         if isinstance(model, HasForest):
-            return ForestEngine(*rows, target=target)
+            return ForestEngine(model, training, target, model.forest(training))
         if isinstance(model, HasBoostedTrees):
-            return BoostingEngine(*rows, target=target)
+            damping = 0 if isinstance(self.damping, str) else self.damping
+            booster = model.boosted_trees(training)
+            return BoostingEngine(model, training, target, booster, damping)
         raise ValueError(
             f"InfluenceExplainer does not support {model.name}. {alternative(model)}"
         )

@@ -14,6 +14,10 @@ __all__ = ["Model", "adapt", "adapter_for"]
 #: order. A library's adapters are imported when one of its models is first met.
 _ADAPTERS = {
     "skorch": ["torch.net:NetModel"],
+    "catboost": ["boosting.catboost:CatBoostModel"],
+    "lightgbm": ["boosting.lightgbm:LightGBMModel"],
+    "xgboost": ["boosting.xgboost:XGBoostModel"],
+    "skxai": ["boosting.lightgbm:LightGBMModel", "boosting.xgboost:XGBoostModel"],
     "sklearn": [
         "sklearn.linear:PlainLinearModel",
         "sklearn.linear:ConvexLinearModel",
@@ -23,7 +27,8 @@ _ADAPTERS = {
         "sklearn.naive_bayes:CategoricalModel",
         "sklearn.mlp:MLPModel",
         "sklearn.forest:ForestModel",
-        "boosting.sklearn:BoostingModel",
+        "boosting.sklearn:GradientBoostingModel",
+        "boosting.sklearn:HistGradientBoostingModel",
         "compose.thresholds:ThresholdModel",
         "compose.calibration:CalibratedModel",
         "compose.ensembles:VotingModel",

@@ -281,8 +281,12 @@ class Model:
                 "The rows given to fit lack one of the model's classes, so it cannot "
                 "be retrained on them. In a search, use StratifiedKFold."
             )
-        twin = seeded(self.estimator, seed)
-        return self._with(twin.fit(inputs, labels, **params))
+        return self._with(self._train(inputs, labels, seed, **params))
+
+    def _train(
+        self, inputs: Rows, labels: Array, seed: int, **params: Any
+    ) -> Estimator:
+        return seeded(self.estimator, seed).fit(inputs, labels, **params)
 
     def trained_rows(self, labels: Array) -> Array | None:
         """Return a mask without the rows held out for validation, or None if unknown.

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from .._utils.typing import Array, Matrix, Rows
 from .base import Model
+from .boosting.ensemble import BoostedTrees
 from .calibrators import Calibrator
 from .gradients.base import GradientSource
 from .layers import LayerChoice, Network
 from .objective import ConvexModel
+from .sklearn.forest import Forest
 from .training import Part, Training
 
 #: A net's state dict, and the learning rate there.
@@ -69,7 +71,7 @@ class HasClosedForm(Protocol):
 class HasForest(Protocol):
     """A model that averages the leaves of its trees."""
 
-    def forest(self, training: Training) -> Any:
+    def forest(self, training: Training) -> Forest:
         """Describe the trees, and how they grew."""
 
 
@@ -77,7 +79,7 @@ class HasForest(Protocol):
 class HasBoostedTrees(Protocol):
     """A model that sums trees, each fitted to the errors of those before."""
 
-    def boosted_trees(self, training: Training) -> Any:
+    def boosted_trees(self, training: Training) -> BoostedTrees:
         """Describe the trees, and how they grew."""
 
 

@@ -1,1 +1,1 @@
-"""Adapters for gradient boosting, one file for each library."""
+"""Gradient boosting: a file for each library, and the mathematics that they share."""

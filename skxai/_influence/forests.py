@@ -1,0 +1,214 @@
+"""Influence in forests, as each training row's share of a prediction.
+
+A fully grown leaf is pure, so with the splits fixed a row's removal would change
+nothing. Instead the prediction is divided among the rows. Around the query's leaf in
+a tree lies its *region*: the largest node of a few dozen rows. Then
+
+    leaf's value - mean = (region's value - mean) + (leaf's value - region's value)
+
+and each bracket is a weighted mean over rows: of y - mean in the region, and of
+y - region's value in the leaf. A row's score is its terms, averaged over the trees.
+The region counts because a refit moves the last splits, and draws its rows in.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from .._models import Model
+from .._models.sklearn.forest import Forest, Nodes
+from .._models.training import Training
+from .._utils.blocks import tiles
+from .._utils.typing import Array, Matrix, Rows
+from .engine import Engine
+
+_REGION_ROWS = 32
+# A label is judged by the smallest node around it that holds this many rows.
+_NEIGHBOURS = 8
+_TINY = 1e-300
+
+
+class ForestEngine(Engine):
+    """Scores that sum to the prediction minus the mean label."""
+
+    reaches_certainty = True
+    caveats = ("as a share of a forest's prediction",)
+
+    def __init__(
+        self, model: Model, training: Training, target: str, forest: Forest
+    ) -> None:
+        self._model, self._forest, self._on_loss = model, forest, target == "loss"
+        self._targets, self.doubt = training.targets, forest.doubt
+        self._truth = training.targets[:, None]
+        if model.is_classifier:
+            self._truth = np.eye(len(model.classes))[training.targets]
+        self._mean = np.average(self._truth, axis=0, weights=training.weights)
+        self._regions = [
+            tree.climb(tree.counts[tree.parents] <= _REGION_ROWS)
+            for tree in forest.trees
+        ]
+        self._starts = np.cumsum([0, *(len(tree.counts) for tree in forest.trees)])
+        self._by_node = self._row_terms().T.tocsr()
+
+        quantity = "probability" if model.is_classifier else "prediction"
+        self.units = f"share of the {quantity} above its mean"
+        if self._on_loss:
+            self.units = "change in squared error"
+        self.query_bytes = 64 * len(training.targets) + 100 * len(forest.trees)
+        self.max_queries = int(np.clip(2**22 // len(training.targets), 1, 512))
+
+    def _nodes(self, leaves: Array) -> Array:
+        """Return the (trees, 2, rows) regions and leaves."""
+        pairs = zip(self._regions, leaves, strict=True)
+        return np.array([(regions[own], own) for regions, own in pairs])
+
+    def _spread(self, nodes: Array, values: Array) -> Matrix:
+        """Put (trees, 2, rows) values in a sparse (rows, all nodes) matrix."""
+        values[:, 1] *= nodes[:, 0] != nodes[:, 1]  # a large leaf is its own region
+        columns = (nodes + self._starts[:-1, None, None]).reshape(-1, nodes.shape[2]).T
+        matrix = sparse.csr_array(
+            (
+                values.reshape(-1, len(columns)).T.ravel(),
+                columns.ravel(),
+                np.arange(0, columns.size + 1, columns.shape[1]),
+            ),
+            (len(columns), self._starts[-1]),
+        )
+        matrix.eliminate_zeros()
+        return matrix
+
+    def _row_terms(self) -> Matrix:
+        """Return each row's share of its nodes, and for a regressor its whole terms."""
+        forest = self._forest
+        nodes = self._nodes(forest.leaves)
+        terms = np.empty(nodes.shape)
+        for t, (tree, weights) in enumerate(
+            zip(forest.trees, forest.weights, strict=True)
+        ):
+            for level, own in enumerate(nodes[t]):
+                terms[t, level] = weights / (np.bincount(own, weights)[own] + _TINY)
+            if not self._model.is_classifier:
+                above = self._mean[0], tree.values[nodes[t, 0], 0]
+                for own, shares, baseline in zip(
+                    nodes[t], terms[t], above, strict=True
+                ):
+                    shares *= self._labels(tree, own, shares) - baseline
+        return self._spread(nodes, terms / len(forest.trees))
+
+    def _labels(self, tree: Nodes, nodes: Array, shares: Array) -> Array:
+        """Return labels whose mean in each node is that node's value."""
+        if not (self._forest.holds_medians or self._forest.is_constrained):
+            return self._targets
+        values = tree.values[nodes, 0]
+        deviations = self._targets - values
+        if (
+            self._forest.holds_medians
+        ):  # which a far label moves no more than a near one
+            limits = np.bincount(nodes, shares * abs(deviations))[nodes]
+            deviations = deviations.clip(-limits, limits)
+        return values + deviations - np.bincount(nodes, shares * deviations)[nodes]
+
+    def _baselines(self, nodes: Array, classes: Array) -> Array:
+        """Return what a class's indicator is measured from, in each of `nodes`."""
+        baselines = np.empty(nodes.shape)
+        baselines[:, 0] = self._mean[classes]
+        for t, tree in enumerate(self._forest.trees):
+            baselines[t, 1] = tree.values[nodes[t, 0], classes]
+        if self._forest.is_constrained:
+            # Whatever the constraint added to a node is shared by all its rows.
+            stored = [
+                tree.values[own, classes]
+                for tree, own in zip(self._forest.trees, nodes, strict=True)
+            ]
+            means = self._by_node @ self._truth * len(nodes)
+            baselines += means[nodes + self._starts[:-1, None, None], classes] - stored
+        return baselines
+
+    def _shares(
+        self, leaves: Array, columns: Array, pooling: Array | None = None
+    ) -> Array:
+        """Return the rows' shares of one output column for each query, or pooled."""
+        nodes = self._nodes(leaves)
+
+        def sums(values: Array) -> Array:
+            queries = self._spread(nodes, values)
+            if pooling is not None:
+                queries = sparse.csr_array(pooling) @ queries
+            return (queries @ self._by_node).toarray()
+
+        shares = sums(np.ones(nodes.shape))
+        if self._model.is_classifier:
+            shares *= self._targets == (
+                columns[:, None] if pooling is None else columns[0]
+            )
+            shares -= sums(self._baselines(nodes, columns))
+        return shares
+
+    def _outputs(self, leaves: Array) -> Array:
+        pairs = zip(self._forest.trees, leaves, strict=True)
+        return np.asarray(sum(tree.values[own] for tree, own in pairs)) / len(leaves)
+
+    def _columns(self, targets: Array) -> Array:
+        return targets if self._model.is_classifier else np.zeros(len(targets), np.intp)
+
+    def _on_target(self, shares: Array, leaves: Array, targets: Array) -> Array:
+        """Turn (queries, rows) shares into changes of squared error, if asked."""
+        if not self._on_loss:
+            return shares
+        ideal = 1 if self._model.is_classifier else targets[:, None]
+        outputs = np.take_along_axis(
+            self._outputs(leaves), self._columns(targets)[:, None], 1
+        )
+        return shares * (shares + 2 * (ideal - outputs))
+
+    def scores(
+        self, inputs: Rows, targets: Array | None
+    ) -> tuple[Array, Iterator[Array]]:
+        if targets is None:
+            targets = self._model.predict(inputs)
+        leaves = self._forest.apply(inputs)
+        shares = self._shares(leaves, self._columns(targets))
+        shares = self._on_target(shares, leaves, targets)
+        return targets, (shares[:, tile] for tile in tiles(*shares.shape[::-1]))
+
+    def self_influence(self) -> Array:
+        leaves, terms = self._forest.leaves, self._by_node.T
+        if self._model.is_classifier:
+            nodes = self._nodes(leaves)
+            terms = terms * self._spread(
+                nodes, 1 - self._baselines(nodes, self._targets)
+            )
+        return self._on_target(terms.sum(axis=1)[:, None], leaves, self._targets)[:, 0]
+
+    def outputs(self, inputs: Rows) -> Array:
+        return self._outputs(self._forest.apply(inputs))
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        return outputs
+
+    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+        leaves = self._forest.apply(inputs)
+        return self._shares(leaves, np.full(leaves.shape[1], output), pooling)
+
+    def left_out(self) -> Array:
+        forest = self._forest
+        totals, votes = np.zeros(self._truth.shape), np.zeros((len(self._truth), 1))
+        for tree, leaves, own in zip(
+            forest.trees, forest.leaves, forest.weights[..., None], strict=True
+        ):
+            # A tree that never drew the row judges it without bias, by its leaf alone.
+            wider = tree.climb(tree.counts < _NEIGHBOURS)[leaves]
+            nodes = np.where(own[:, 0] > 0, wider, leaves)
+            values, rest = tree.values[nodes], tree.weights[nodes, None] - own
+            if not forest.holds_medians:
+                values += (
+                    own * (values - self._truth) / np.where(rest > 1e-12, rest, np.inf)
+                )
+            vote = np.where(own > 0, 1e-3, 1)
+            totals += vote * values
+            votes += vote
+        return totals / votes
+
+    def mislabel_scores(self) -> Array:
+        return np.square(self.left_out() - self._truth).sum(axis=1)

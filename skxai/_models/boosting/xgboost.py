@@ -1,0 +1,229 @@
+"""XGBoost, read through its JSON model and configuration."""
+
+import json
+from functools import cached_property
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..._utils.optional import is_instance
+from ..._utils.typing import Array, Estimator, Rows
+from ..compose.recording import seeded
+from . import losses
+from .base import BoosterModel
+from .ensemble import Ensemble, History
+from .intercepts import Intercept, centred, from_mean, from_newton_step, from_quantile
+from .native import WrappedBooster
+from .newton import Newton
+from .quantiles import Quantile
+from .rounds import LeafRule, Tree
+from .routing import Splits
+from .xgboost_native import XGBoostBooster, predict, settings_of
+from .xgboost_trees import Nodes, Shrinkage, recover
+
+
+class XGBoostModel(BoosterModel):
+    """XGBoost's scikit-learn estimators, and a wrapped `Booster`."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        is_native = isinstance(getattr(estimator, "native", None), XGBoostBooster)
+        return is_native or is_instance(estimator, "xgboost.XGBModel")
+
+    @property
+    def _booster(self) -> Any:
+        if isinstance(self.estimator, WrappedBooster):
+            return self.estimator.native.booster
+        return self.estimator.get_booster()
+
+    @property
+    def _n_rounds(self) -> int:
+        """Count the rounds that `predict` uses, which early stopping may limit."""
+        last = getattr(self.estimator, "best_iteration", None)
+        return self._booster.num_boosted_rounds() if last is None else last + 1
+
+    @property
+    def _missing(self) -> float:
+        return getattr(self.estimator, "missing", np.nan)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return settings_of(self._booster)
+
+    @cached_property
+    def _nodes(self) -> dict[int, Nodes]:
+        """The trees that make the chosen output, by their position in the model."""
+        learner = json.loads(self._booster.save_raw("json"))["learner"]
+        model = learner["gradient_booster"]["model"]
+        if any(int(t["tree_param"]["size_leaf_vector"]) > 1 for t in model["trees"]):
+            raise self.refusal(
+                'multi_strategy="multi_output_tree"',
+                'Train it with multi_strategy="one_output_per_tree".',
+            )
+        bounds = model["iteration_indptr"][: self._n_rounds + 1]
+        return {
+            position: Nodes(
+                model["trees"][position], number, output * (self.n_outputs == 1)
+            )
+            for number, (first, last) in enumerate(pairwise(bounds))
+            for position, output in enumerate(model["tree_info"][first:last], first)
+            if self.n_outputs == 1 or output == self.output_index
+        }
+
+    def categorical_columns(self, n_columns: int) -> Array | None:
+        types = self._booster.feature_types
+        return np.array(types) == "c" if types else None
+
+    def _train_estimator(
+        self, inputs: Rows, labels: Array, seed: int, **params: Any
+    ) -> Estimator:
+        twin = seeded(self.estimator, seed)
+        if hasattr(self.estimator, "best_iteration"):
+            twin.set_params(
+                n_estimators=self._n_rounds, early_stopping_rounds=None, callbacks=None
+            )
+        return twin.fit(inputs, labels, **params)
+
+    def _apply(self, inputs: Rows) -> Array:
+        rounds = 0, self._n_rounds
+        leaves = predict(
+            self._booster, inputs, self._missing, pred_leaf=True, iteration_range=rounds
+        )
+        leaves = leaves.reshape(len(leaves), -1)
+        return leaves if self.n_outputs == 1 else leaves[:, list(self._nodes)]
+
+    def _splits(self) -> list[Splits] | None:
+        if "c" in (self._booster.feature_types or ()):
+            return None  # it may recode the categories
+        return [tree.splits() for tree in self._nodes.values()]
+
+    def _compared(self, inputs: Rows) -> Array | None:
+        if sparse.issparse(inputs):
+            return None
+        if is_instance(inputs, "pandas.DataFrame"):
+            inputs = inputs.to_numpy(np.float32, na_value=np.nan)
+        X = np.asarray(inputs, dtype=np.float32)
+        return np.where(self._missing == X, np.nan, X)
+
+    def _number(self, name: str) -> float:
+        return float(self._settings[name])
+
+    def row_weights(self, targets: Array, weights: Array) -> Array:
+        # Even a regression scales the rows whose label is 1.
+        scale = float(self._settings.get("scale_pos_weight", 1))
+        return weights * np.where(targets == 1, scale, 1)
+
+    def _objective(self, l1: float) -> tuple[losses.Loss, LeafRule]:
+        newton = Newton(l1, self._number("max_delta_step") or np.inf)
+        match self._settings["objective"]:
+            case "reg:squarederror":
+                return losses.SquaredError(), newton
+            case "binary:logistic" | "reg:logistic":
+                return losses.Logistic(), newton
+            case "multi:softprob" | "multi:softmax":
+                return losses.Softmax(2), newton
+            case "count:poisson":
+                return losses.Tweedie(1, np.exp(self._number("max_delta_step"))), newton
+            case "reg:gamma":
+                return losses.Tweedie(2), newton
+            case "reg:tweedie":
+                return losses.Tweedie(self._number("tweedie_variance_power")), newton
+            case "reg:pseudohubererror":
+                return losses.PseudoHuber(self._number("huber_slope")), newton
+            case "reg:squaredlogerror":
+                return losses.SquaredLogError(), newton
+            case "reg:absoluteerror":
+                return losses.Pinball(0.5, scale=2), Quantile(0.5)
+            case "reg:quantileerror" if "," not in self._settings["quantile_alpha"]:
+                quantile = float(self._settings["quantile_alpha"].strip("[]()"))
+                return losses.Pinball(quantile), Quantile(quantile)
+            case "reg:quantileerror":
+                raise self.refusal("several quantiles", "Train a model for each.")
+            case name:
+                raise self.refusal(
+                    f"the objective {name}",
+                    "Train it with a regression, logistic or softmax objective.",
+                )
+
+    def _check_supported(self) -> None:
+        if (kind := self._settings["booster"]) != "gbtree":
+            raise self.refusal(
+                f'booster="{kind}"' + " (DART)" * (kind == "dart"),
+                'Train it with booster="gbtree".',
+            )
+        if callable(getattr(self.estimator, "objective", None)):
+            raise self.refusal("a custom objective", "Train it with a built-in one.")
+        if self._settings["sampling_method"] != "uniform":
+            raise self.refusal(
+                'sampling_method="gradient_based"',
+                'Train it with sampling_method="uniform".',
+            )
+
+    def read(self, targets: Array, weights: Array) -> Ensemble:
+        self._check_supported()
+        declared = Shrinkage(
+            self._number("eta") / self._number("num_parallel_tree"),
+            self._number("lambda"),
+            self._number("alpha"),
+        )
+        loss, rule = self._objective(declared.l1)
+        nodes, is_newton = list(self._nodes.values()), isinstance(rule, Newton)
+        rates, (_, l2, l1), is_bounded = recover(
+            nodes, declared, self._number("max_delta_step"), refitted=not is_newton
+        )
+        loss, rule = self._objective(l1)
+        least = self._number("min_child_weight")
+        trees = [
+            Tree(
+                position,
+                tree.output,
+                tree.values,
+                rate,
+                # A root that is too light to split may be too light to get a value.
+                np.inf if tree.curvatures[0] < least and not tree.values.any() else l2,
+                curvatures=tree.curvatures * tree.is_leaf,
+            )
+            for position, (tree, rate) in enumerate(zip(nodes, rates, strict=True))
+        ]
+        start = np.atleast_1d(json.loads(self._settings["base_score"])).astype(float)
+        if isinstance(loss, losses.Softmax):
+            start = start * np.ones(int(self._settings["num_class"]))
+        else:  # before version 3.1, all outputs share one
+            start = loss.link(start[[min(self.output_index or 0, len(start) - 1)]])
+        by_round = groupby(trees, lambda tree: nodes[tree.position].round)
+        rounds = [list(group) for _, group in by_round]
+        ensemble = Ensemble(rounds, loss, rule, start, self._number("subsample"))
+        if is_newton and "1" in self._settings["monotone_constraints"]:
+            ensemble.ignored.append("the monotonic constraints")
+        elif is_newton and is_bounded:
+            ensemble.ignored.append("the bounds on the leaves")
+        if not self._settings["metrics"] and ensemble.inclusion == 1:
+            ensemble.inclusion = self._share_drawn(ensemble, targets, weights)
+        return ensemble
+
+    def _share_drawn(self, ensemble: Ensemble, targets: Array, weights: Array) -> float:
+        """Estimate `subsample`, which a model loses when it is saved to a file."""
+        y = ensemble.labels(targets)
+        start = ensemble.start[:, None] + np.zeros_like(y)
+        curvatures = ensemble.loss.derivatives(start, y).curvature[0]
+        stored = np.asarray(ensemble.rounds[0][0].curvatures).sum()
+        share = stored / (curvatures @ self.row_weights(targets, weights))
+        return share if share < 0.9999 else 1.0
+
+    def intercepts(
+        self, history: History, targets: Array, weights: Array
+    ) -> list[Intercept]:
+        if self._settings.get("boost_from_average") == "0":
+            return []
+        loss, start = history.ensemble.loss, history.ensemble.start
+        rows = loss, history.y, history.weights
+        if isinstance(loss, losses.Pinball):
+            return [from_quantile(*rows, loss.quantile, start)]
+        # The rule depends on the objective, the version and `scale_pos_weight`.
+        mean = from_mean(*rows)
+        found = [mean, from_newton_step(*rows), from_mean(loss, history.y, weights)]
+        if isinstance(loss, losses.Softmax):
+            return [centred(mean), *found] if np.ptp(start) else []
+        return [*found, from_mean(losses.SquaredError(), history.y, history.weights)]
