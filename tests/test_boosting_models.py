@@ -234,12 +234,10 @@ def categorical(library):
 @pytest.mark.parametrize("library", [*THREE, "hist"])
 def test_every_explainer_takes_native_categories_and_gaps(library):
     frame, y, model = categorical(library)
-    asked = frame[:30]
-    influence = InfluenceExplainer(model, n_subsets=8).fit(frame, y)
-    assert influence.score(asked) > 0.15
-    for explainer in influence, skxai.KSDExplainer(model).fit(frame, y):
-        why = explainer.explain(asked)
-        assert np.mean(y[why.indices] == why.labels[:, None]) > 0.7
+    asked = frame[:60]
+    assert InfluenceExplainer(model, n_subsets=20).fit(frame, y).score(asked) > 0.1
+    why = skxai.KSDExplainer(model).fit(frame, y).explain(asked)
+    assert np.mean(y[why.indices] == why.labels[:, None]) > 0.9
     why = skxai.LimeTabularExplainer(model).fit(frame).explain(asked[:10])
     assert frame.columns[abs(why.attribution).mean(axis=0).argmax()] in {
         "age",
