@@ -28,7 +28,7 @@ faces = X_test[model.predict(X_test) == "face"]
 search = GridSearchCV(
     skxai.LimeImageExplainer(model, image_shape=(25, 25), n_samples=128),
     {
-        "distortion": ["blur", "noise", "contrast"],
+        "distortion": ["fade", "blur", "noise"],
         "intensity": [0.1, 1],
         "kernel_width": [0.01, "auto"],
     },

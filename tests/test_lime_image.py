@@ -80,7 +80,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("distortion", ["blur", "contrast", "noise"])
+@pytest.mark.parametrize("distortion", ["fade", "blur", "contrast", "noise"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_known_patch_is_traced_in_the_users_own_form(form, distortion):
     shape, convert, options = FORMS[form]

@@ -101,6 +101,14 @@ def test_the_slope_is_the_one_at_the_query(kind, n_columns):
     assert_allclose(why.attribution[:, 0], truth, atol=0.05)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_largest_float_as_a_sentinel(dtype):
+    X = table("plain", 300).astype(dtype)
+    X[-2:, 0] = np.finfo(dtype).min, np.finfo(dtype).max
+    why = LimeTabularExplainer(lambda X: X[:, 0].clip(0, 90)).fit(X).explain(X[:1])
+    assert why.attribution[0, 0] == pytest.approx(75 - X[:, 0].clip(0, 90).mean(), 1e-4)
+
+
 def test_an_outlier_spoils_neither_another_column_nor_the_fit():
     def model(X):
         return X[:, 0] / 10 * np.sin(3 * X[:, 1]) * np.cos(2 * X[:, 2])

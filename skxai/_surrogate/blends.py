@@ -10,32 +10,12 @@ from .._utils.blocks import runs
 from .._utils.images import ImageLayout
 from .._utils.threads import one_blas_thread
 from .._utils.typing import Array
+from .ranges import UnitScale
 
 # Patches and their temporaries should stay in the processor's cache.
 _PATCH_CELLS = 2**17
 _MIN_TILE = 16
 _THUMBNAIL_SIDE = 128
-
-
-class UnitScale:
-    """The map from each channel's own range to [0, 1]. A flat channel maps to 0."""
-
-    def __init__(self, image: Array) -> None:
-        channels = np.moveaxis(image, -1, 0)
-        self._low = np.array([float(channel.min()) for channel in channels])
-        self._high = np.array([float(channel.max()) for channel in channels])
-        self._span = self._high - self._low
-        #: The channels-last image that set the ranges, on this scale.
-        self.image = self.apply(image)
-
-    def apply(self, image: Array) -> Array:
-        """Return a channels-last image on this scale."""
-        span = np.where(self._span > 0, self._span, self._span.max() or 1)
-        return ((image - self._low) / span).astype(np.float32, order="C")
-
-    def undo(self, image: Array) -> Array:
-        """Return a channels-last image on the original scale."""
-        return np.minimum(self._low + self._span * image, self._high)
 
 
 @dataclass(frozen=True)

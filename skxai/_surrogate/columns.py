@@ -17,6 +17,8 @@ from .knots import Knots
 # A level gets a term of its own in the surrogate if it has this share of the rows.
 _COMMON_SHARE, _MAX_COMMON = 0.02, 12
 _REFERENCE_ROWS = 2048
+# The largest float is a common sentinel, and its square would overflow.
+_LARGEST = 1e100
 
 
 class Cells(NamedTuple):
@@ -116,7 +118,7 @@ class Columns:
             return None
         if np.isinf(column).any():
             raise ValueError(f"Column {self.names[j]!r} contains infinity.")
-        return column
+        return column.astype(np.float64).clip(-_LARGEST, _LARGEST)
 
     def encode(self, X: Rows) -> Cells:
         """Encode rows that have the training rows' columns."""

@@ -4,7 +4,7 @@ Each distortion takes a channels-last image whose channels run from 0 to 1.
 """
 
 import numpy as np
-from scipy import fft, ndimage
+from scipy import fft
 
 from .._utils.typing import Array
 
@@ -12,8 +12,11 @@ from .._utils.typing import Array
 _BLUR_SHARE_OF_SIDE = 0.15
 _NOISE_SHARE_OF_RANGE = 0.25
 _CONTRAST_LEFT = 0.2
+_FADE_CONTRAST_LEFT, _LEAST_SHIFT = 0.5, 0.15
 
-DISTORTIONS = {"blur", "noise", "contrast", "mean"}
+DISTORTIONS = {"fade", "blur", "noise", "contrast", "mean"}
+#: Those that depend on the segmentation.
+BY_REGION = ("fade", "mean")
 
 
 def blur(image: Array, sigma: float) -> Array:
@@ -26,21 +29,61 @@ def blur(image: Array, sigma: float) -> Array:
     return fft.idctn(spectrum, axes=(0, 1))
 
 
+def _region_means(image: Array, regions: Array) -> Array:
+    """Return shape (regions, channels)."""
+    labels = regions.ravel()
+    sums = [np.bincount(labels, each.ravel()) for each in np.moveaxis(image, -1, 0)]
+    return np.column_stack(sums) / np.bincount(labels)[:, None]
+
+
+def _shifted(faded: Array, image: Array, regions: Array, step: float) -> Array:
+    """Move each region further, until its mean has moved by `step` of the range.
+
+    Fading leaves alone a region that has the image's mean colour, and can undo what
+    blurring did to another. So each channel goes towards its mean, and past it if need
+    be. One that is already there follows the others, and a tie goes to the darker side.
+    """
+    own = _region_means(image, regions)
+    offsets = (own - image.mean(axis=(0, 1), dtype=np.float64)) / step
+    is_darkened = offsets.mean(axis=1, keepdims=True) > -1 / 4
+    is_darkened = np.where(abs(offsets) > 1, offsets > 0, is_darkened)
+    # A black background cannot be darkened, nor a white one lightened.
+    is_darkened &= (own > step / 2) | (offsets > 1 / 8)
+    is_darkened |= (own > 1 - step / 2) & (offsets > -1 / 8)
+    signs = np.where(is_darkened, -1, 1)
+    lacking = step - signs * (_region_means(faded, regions) - own)
+    return faded + (signs * np.maximum(lacking, 0)).astype(faded.dtype)[regions]
+
+
+def _towards_mean(image: Array, left: float) -> Array:
+    mean = image.mean(axis=(0, 1), dtype=np.float64)
+    return mean + left * (image - mean)
+
+
 def distort(
     name: str, image: Array, regions: Array, intensity: float, seed: int
 ) -> Array:
     """Return the image with every region distorted, within its range."""
-    if name == "blur":
-        side = np.sqrt(regions.size)
-        image = blur(image, intensity * max(1, _BLUR_SHARE_OF_SIDE * side))
+    sigma = intensity * max(1, _BLUR_SHARE_OF_SIDE * np.sqrt(regions.size))
+    if name == "fade":
+        faded = _towards_mean(blur(image, sigma), _FADE_CONTRAST_LEFT**intensity)
+        image = _shifted(faded, image, regions, intensity * _LEAST_SHIFT)
+    elif name == "blur":
+        image = blur(image, sigma)
     elif name == "noise":
         noise = np.random.default_rng(seed).standard_normal(image.shape, np.float32)
         image = image + intensity * _NOISE_SHARE_OF_RANGE * noise
     elif name == "contrast":
-        mean = image.mean(axis=(0, 1), dtype=np.float64)
-        image = mean + _CONTRAST_LEFT**intensity * (image - mean)
+        image = _towards_mean(image, _CONTRAST_LEFT**intensity)
     else:
-        numbers = np.arange(regions.max() + 1)
-        means = [ndimage.mean(c, regions, numbers) for c in np.moveaxis(image, -1, 0)]
-        image = np.column_stack(means)[regions]
+        image = _region_means(image, regions)[regions]
     return np.clip(image, 0, 1)
+
+
+def dithered(values: Array, span: Array, seed: int) -> Array:
+    """Prepare a fade for rounding, which would undo it in a channel of few levels."""
+    is_coarse = (span > 0) & (span * _LEAST_SHIFT < 0.5)
+    if not is_coarse.any():
+        return values
+    noise = np.random.default_rng(seed).uniform(-0.499, 0.499, values.shape[:2])
+    return values + is_coarse * noise[..., None]

@@ -18,13 +18,22 @@ from .._utils.sklearn_private import Interval, Options, StrOptions
 from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import image_gaps
 from .base import SurrogateExplainer, finite_log_odds, one_column
-from .blends import Blends, UnitScale
-from .distortions import DISTORTIONS, distort
+from .blends import Blends
+from .distortions import BY_REGION, DISTORTIONS, distort, dithered
 from .masks import are_exhaustive, balanced_masks, share_budget
-from .regression import effective_size, fit_linear, kernel_weights
-from .segmentation import SEGMENTERS, overlay, renumber, segmentations, usual_samples
+from .ranges import UnitScale, check_scale, telling_images
+from .regression import effective_size, fit_linear
+from .segmentation import (
+    COUNTS,
+    FADE_COUNTS,
+    SEGMENTERS,
+    overlay,
+    renumber,
+    segmentations,
+    usual_samples,
+)
+from .weighting import weigh
 
-_WIDTH_IN_MEDIANS = 1.5
 _N_NEIGHBOURS = 6
 _PIXELS_WORTH_THREADS = 64**2
 
@@ -44,13 +53,15 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     estimator : estimator, Pipeline, skorch net or callable
         The model. A callable maps a batch to shape (n,), a regression, or to
         (n, classes).
-    distortion : {"blur", "noise", "contrast", "mean"} or callable, default="blur"
-        What a switched-off region becomes. ``"mean"`` is classic LIME's flat colour.
+    distortion : str or callable, default="fade"
+        What a switched-off region becomes: ``"fade"``, ``"blur"``, ``"noise"``,
+        ``"contrast"``, or classic LIME's flat ``"mean"``. A fade blurs, and shifts the
+        colour towards the image's mean, so it changes flat regions too.
         A callable maps ``(image, intensity)`` to a wholly distorted image.
     intensity : float, default=1
         The distortion's strength. At 1, the blur's deviation is 15% of the image's
         side, the noise's is a quarter of its range, and a fifth of the contrast is
-        left. ``"mean"`` ignores it.
+        left, or half in a fade. ``"mean"`` ignores it.
     weighting : {"ms_ssim", "cosine"} or callable, default="ms_ssim"
         A sample's distance D from the image: 1 - MS-SSIM, or classic LIME's cosine
         distance between masks. A callable maps ``(image, samples)`` to distances.
@@ -63,7 +74,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         explanations for a list are averaged.
     n_segmentations : int or "auto", default="auto"
         How many segmentations, from coarse to fine, to average for a named segmenter.
-        ``"auto"`` is up to four for SLIC, as `n_samples` allows, and otherwise one.
+        ``"auto"`` is up to five for SLIC, as `n_samples` allows, and otherwise one.
     n_samples : int or "auto", default="auto"
         The most model calls for each image, shared among its segmentations.
         ``"auto"`` is 320, or 128 under 64 x 64 pixels, or about twice the number of
@@ -96,7 +107,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     estimator_ : estimator or callable
         The model that is explained.
     X_train_ : array-like
-        The first image given to `fit`, which shows the model's input form.
+        Up to four images given to `fit`, which show the model's input form and scale.
     n_features_in_ : int
         The length of the second axis of `X`.
 
@@ -131,7 +142,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         self,
         estimator: Estimator,
         *,
-        distortion: str | Callable[[Array, float], Array] = "blur",
+        distortion: str | Callable[[Array, float], Array] = "fade",
         intensity: float = 1.0,
         weighting: str | Callable[[Array, Array], Array] = "ms_ssim",
         kernel_width: float | str = "auto",
@@ -177,10 +188,12 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             )
 
     def _rows_to_keep(self, X: Rows) -> Rows:
-        return deepcopy(take(X, slice(1)))
+        layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
+        return deepcopy(take(X, telling_images(X, layout)))
 
     def _fit(self, X: Rows) -> None:
         self._layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
+        self._known = self._layout.to_last(self._layout.images(X))
         self._n_features_out = int(np.prod(self._layout.size))
 
     def explain(self, X: Rows, y: Rows = None) -> ImageExplanation:
@@ -202,6 +215,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         n_maps = 3 * (n_rows(X) if y is None else np.size(y))
         check_fits("The result", (n_maps, *self._layout.size), "Pass fewer images.")
         images = self._layout.images(X)
+        check_scale(images, self._known)
         targets = self._targets(X, y, self._samples_per_batch(images))
         columns, form = targets.reshape(len(images), -1), take(X, slice(0))
         alone = len(images) == 1
@@ -281,16 +295,26 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     ) -> dict[str, Array]:
         """Explain a block of one image, by one surrogate for each segmentation."""
         image = np.ascontiguousarray(images[0])
-        unit = UnitScale(self._layout.to_last(image))
+        is_fade = self.distortion == "fade"
+        unit = UnitScale(self._layout.to_last(image), self._known if is_fade else None)
         budget = None if isinstance(self.n_samples, str) else self.n_samples
         label_maps = segmentations(
-            self.segmenter, self.n_segmentations, budget, image, unit.image
+            self.segmenter,
+            self.n_segmentations,
+            budget,
+            image,
+            unit.image,
+            FADE_COUNTS if is_fade else COUNTS,
         )
         all_blends = self._sample(
             image, unit, [renumber(m) for m in label_maps], budget
         )
         outputs = [self._call_model(b, targets, form, alone=alone) for b in all_blends]
-        weights = [self._weigh(blends, unit) for blends in all_blends]
+        size = self._samples_per_batch(images)
+        weights = [
+            weigh(blends, unit, self.weighting, self.kernel_width, size)
+            for blends in all_blends
+        ]
 
         fits = []
         attribution, variance = np.zeros((2, targets.size, *self._layout.size))
@@ -328,7 +352,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         rng = np.random.default_rng(self._seed)
         all_blends, distorted = [], None
         for regions, count, share in zip(label_maps, counts, shares, strict=True):
-            if distorted is None or self.distortion == "mean":
+            if distorted is None or self.distortion in BY_REGION:
                 distorted = self._distort(image, unit, regions)
                 is_changed = self._layout.to_last(distorted != image).any(axis=-1)
             # A region that the distortion leaves alone has no effect to estimate.
@@ -351,7 +375,10 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             scaled = distort(
                 self.distortion, unit.image, regions, self.intensity, self._seed
             )
-            values = self._layout.from_last(unit.undo(scaled))
+            values = unit.undo(scaled)
+            if self.distortion == "fade" and image.dtype.kind != "f":
+                values = dithered(values, unit.span, self._seed)
+            values = self._layout.from_last(values)
         return np.ascontiguousarray(cast_pixels(values, image.dtype))
 
     def _call_model(
@@ -372,22 +399,3 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             return finite_log_odds(np.concatenate(list(outputs)))
 
         return self._cached(call_on_all, blends, targets, self.output)
-
-    def _weigh(self, blends: Blends, unit: UnitScale) -> Array:
-        if callable(self.weighting):
-            weighting, render = self.weighting, blends.renderer()
-            found = map_blocks(
-                lambda masks: weighting(blends.image.copy(), render(masks)),
-                blends.masks,
-                size=self._samples_per_batch(blends.image[None]),
-            )
-            distances = np.hstack(list(found))
-            if distances.shape != blends.masks.shape[:1] or np.isnan(distances).any():
-                raise ValueError("weighting must return one distance for each sample.")
-        elif self.weighting == "cosine":
-            distances = 1 - np.sqrt(blends.masks.mean(axis=1))
-        else:
-            distances = 1 - blends.ms_ssim(unit)
-        if not isinstance(self.kernel_width, str):
-            return kernel_weights(distances, self.kernel_width)
-        return kernel_weights(distances, _WIDTH_IN_MEDIANS * np.median(distances) or 1)

@@ -13,8 +13,10 @@ from .distortions import blur
 from .masks import block_size
 
 SEGMENTERS = {"slic", "quickshift", "felzenszwalb"}
-# The regions that the first, second, third and fourth segmentations aim for.
-_COUNTS = (36, 16, 49, 25)
+#: The regions that successive segmentations aim for.
+COUNTS = (36, 16, 49, 25)
+#: A fade shows where regions end, so it is averaged over more of them for its cost.
+FADE_COUNTS = (36, 16, 25, 20, 30, 49)
 # Images of twice this side or more are shrunk first: regions need no finer edges.
 _WORKING_SIDE = 256
 
@@ -25,7 +27,12 @@ def usual_samples(size: tuple[int, ...]) -> int:
 
 
 def segmentations(
-    segmenter: Any, n: int | str, budget: int | None, image: Array, unit_image: Array
+    segmenter: Any,
+    n: int | str,
+    budget: int | None,
+    image: Array,
+    unit_image: Array,
+    counts: tuple[int, ...] = COUNTS,
 ) -> list[Array]:
     """Return the label maps that a `segmenter` parameter stands for.
 
@@ -36,7 +43,7 @@ def segmentations(
     maps, parts = [], segmenter if is_list else [segmenter]
     for part in parts:
         if isinstance(part, str):
-            maps += _named(part, n, (budget or np.inf) / len(parts), unit_image)
+            maps += _named(part, n, (budget or np.inf) / len(parts), unit_image, counts)
         else:
             maps.append(as_rows(part(image.copy()) if callable(part) else part))
         if maps[-1].shape != unit_image.shape[:2]:
@@ -47,11 +54,13 @@ def segmentations(
     return maps
 
 
-def _named(name: str, n: int | str, budget: float, image: Array) -> list[Array]:
+def _named(
+    name: str, n: int | str, budget: float, image: Array, counts: tuple[int, ...]
+) -> list[Array]:
     if name not in SEGMENTERS:
         raise ValueError(f"There is no segmenter {name!r}: use {sorted(SEGMENTERS)}.")
     if isinstance(n, str):
-        needs = np.cumsum([2 * block_size(count) for count in _COUNTS])
+        needs = np.cumsum([2 * block_size(count) for count in counts])
         affordable = needs <= min(budget, usual_samples(image.shape))
         n = max(1, int(affordable.sum())) if name == "slic" else 1
     height, width = image.shape[:2]
@@ -66,7 +75,7 @@ def _named(name: str, n: int | str, budget: float, image: Array) -> list[Array]:
     columns = np.minimum(np.arange(width) // step, image.shape[1] - 1)
 
     maps = []
-    for count in [*_COUNTS, *np.arange(8, 8 + n) ** 2][:n]:
+    for count in [*counts, *np.arange(8, 8 + n) ** 2][:n]:
         labels = _segment(name, image, count)
         while count > 1 and 2 * labels.max() > budget / n:
             labels = _segment(name, image, count := count * 2 // 3)

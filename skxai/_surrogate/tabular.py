@@ -205,7 +205,9 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         for column in [] if given is None else given:
             if isinstance(column, str) and column in names:
                 mask[names.index(column)] = True
-            elif np.array(column).dtype.kind == "i" and abs(int(column)) < len(names):
+            elif np.array(column).dtype.kind in "iu" and column in range(
+                -len(names), len(names)
+            ):
                 mask[int(column)] = True
             else:
                 raise ValueError(f"categorical_features: X has no column {column!r}.")
