@@ -1,14 +1,16 @@
 """LimeImageExplainer against lime, and the experiment of Kleinlein et al. (2022)."""
 
+import tempfile
 import time
 from itertools import product
+from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytorch_msssim
 import torch
 from common import cifar10, main, memory, timed
-from joblib import Memory
 from lime import lime_image
 from PIL import Image, ImageOps
 from resnet import ResNet18
@@ -17,15 +19,18 @@ from scipy.special import softmax
 from skorch import NeuralNetClassifier
 from torch import nn
 
+import skxai
 from skxai import LimeImageExplainer
-from skxai._surrogate.blends import Blends, UnitScale
+from skxai._surrogate.blends import Blends
 from skxai._surrogate.distortions import blur
 from skxai._surrogate.masks import balanced_masks
+from skxai._surrogate.ranges import UnitScale
 from skxai._surrogate.segmentation import renumber, segmentations
 from skxai._utils.images import ImageLayout
 from skxai.metrics import deletion_gap, explanation_distance
 
 lime_image.tqdm = iter
+SAMPLERS = ["mean", "blur", "noise", "contrast", "fade"]
 
 
 class Classifier(nn.Module):
@@ -157,14 +162,18 @@ def distorted_copies(image):
 
 
 @memory.cache
-def one_photograph(image, sampler):
-    """Results are cached by photograph and sampler, so a run can be resumed."""
+def one_photograph(image, sampler, code):
+    """Results are cached by photograph, sampler and code, so a run can be resumed."""
     net, X = resnet(), np.concatenate([image[None], distorted_copies(image)])
-    y, calls = net.predict(X[:1]).repeat(len(X)), Memory(memory.location, verbose=0)
+    y, calls = net.predict(X[:1]).repeat(len(X)), tempfile.TemporaryDirectory()
     rows = []
     for name, width in {"cosine": 0.25 * 2**0.5, "ms_ssim": "auto"}.items():
         explainer = LimeImageExplainer(
-            net, distortion=sampler, weighting=name, kernel_width=width, memory=calls
+            net,
+            distortion=sampler,
+            weighting=name,
+            kernel_width=width,
+            memory=calls.name,
         ).set_params(n_segmentations=1, n_samples=88)
         maps = explainer.fit(X).explain(X, y).attribution
         reseeded = explainer.set_params(random_state=1).fit(X).explain(X[:1], y[:1])
@@ -181,12 +190,24 @@ def one_photograph(image, sampler):
                 "deletion gap": deletion_gap(net, X[:1], maps[:1]),
             }
         )
+    calls.cleanup()
     return rows
+
+
+def code_hash():
+    """Hash skxai and these benchmarks, on which every cached result depends."""
+    here = Path(__file__)
+    files = [
+        *sorted(Path(skxai.__file__).parent.rglob("*.py")),
+        here,
+        here.with_name("resnet.py"),
+    ]
+    return joblib.hash([file.read_bytes() for file in files])
 
 
 def paper(data):
     """Eight photographs, each with 3 distortions at 4 levels"""
-    jobs = product(photographs(data, 8), ["mean", "blur", "noise", "contrast"])
+    jobs = product(photographs(data, 8), SAMPLERS, [code_hash()])
     rows = pd.DataFrame([row for job in jobs for row in one_photograph(*job)])
     means = rows.groupby(["sampler", "weighting"], sort=False).mean()
     return means.reset_index().to_dict("records")

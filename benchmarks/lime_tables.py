@@ -95,10 +95,14 @@ def run_skxai(model, train, queries, others, categories, seed):
     )
     samples = ours.fit(train).sample(queries).reshape(len(queries), -1, train.shape[1])
     outputs = expit(ours.surrogate_outputs(queries, others))
+    # A place in the order holds the same kind of sample for every query.
+    places = np.random.default_rng(0).integers(
+        samples.shape[1], size=(len(queries), 10)
+    )
     return (
         ours.transform(queries),
         outputs,
-        samples[:, np.random.default_rng(0).permutation(samples.shape[1])[:10]],
+        np.take_along_axis(samples, places[..., None], axis=1),
     )
 
 
