@@ -221,6 +221,7 @@ def categorical(library):
     rng = np.random.default_rng(0)
     frame["street"] = pd.Categorical(rng.integers(12, size=600).astype(str))
     y = ((y == "yes") | frame["street"].isin(["1", "5", "7"])).to_numpy(int)
+    y = y ^ (rng.random(600) < 0.1)
     options = {
         "xgboost": {"enable_categorical": True},
         "lightgbm": {"min_data_per_group": 10},
@@ -235,9 +236,9 @@ def categorical(library):
 def test_every_explainer_takes_native_categories_and_gaps(library):
     frame, y, model = categorical(library)
     asked = frame[:60]
-    assert InfluenceExplainer(model, n_subsets=20).fit(frame, y).score(asked) > 0.1
+    assert InfluenceExplainer(model, n_subsets=20).fit(frame, y).score(asked) > 0.25
     why = skxai.KSDExplainer(model).fit(frame, y).explain(asked)
-    assert np.mean(y[why.indices] == why.labels[:, None]) > 0.9
+    assert np.mean(y[why.indices] == why.labels[:, None]) > 0.7
     why = skxai.LimeTabularExplainer(model).fit(frame).explain(asked[:10])
     assert frame.columns[abs(why.attribution).mean(axis=0).argmax()] in {
         "age",
