@@ -180,3 +180,14 @@ def test_the_scale_is_not_judged_by_the_first_image_and_covers_pil():
     picture = Image.fromarray(SCALES["8-bit"](PHOTO))
     with pytest.raises(ValueError, match="uint8 runs from 0 to 2"):
         LimeImageExplainer(brightness).fit(X[:1]).explain([picture])
+
+
+@pytest.mark.parametrize("tint", [0.08, 0.12, 0.3])
+def test_a_colour_that_the_model_looks_for_supports(tint):
+    image = scene(0.5)
+    image[:28, :28] += [-0.3, tint, -0.3]
+
+    def green(batch):
+        return brightness(batch[..., 1])
+
+    assert (explain(green, image[None]).attribution[0][FLAT] > 0).all()

@@ -12,7 +12,7 @@ from .._utils.typing import Array
 _BLUR_SHARE_OF_SIDE = 0.15
 _NOISE_SHARE_OF_RANGE = 0.25
 _CONTRAST_LEFT = 0.2
-_FADE_CONTRAST_LEFT, _LEAST_SHIFT = 0.5, 0.15
+_FADE_CONTRAST_LEFT, _LEAST_CHANGE = 0.5, 0.15
 
 DISTORTIONS = {"fade", "blur", "noise", "contrast", "mean"}
 #: Those that depend on the segmentation.
@@ -37,22 +37,34 @@ def _region_means(image: Array, regions: Array) -> Array:
 
 
 def _shifted(faded: Array, image: Array, regions: Array, step: float) -> Array:
-    """Move each region further, until its mean has moved by `step` of the range.
+    """Move each region's colour further, until the region has changed by `step`.
 
-    Fading leaves alone a region that has the image's mean colour, and can undo what
-    blurring did to another. So each channel goes towards its mean, and past it if need
-    be. One that is already there follows the others, and a tie goes to the darker side.
+    Fading leaves alone a flat region that has the image's mean colour, and can undo
+    what blurring did to another. Lost texture counts as change, since a needless shift
+    only adds edges, but every channel's mean moves by a third of `step` at least.
     """
     own = _region_means(image, regions)
-    offsets = (own - image.mean(axis=(0, 1), dtype=np.float64)) / step
+    signs = _directions(own, image.mean(axis=(0, 1), dtype=np.float64), step)
+    moved = signs * (_region_means(faded, regions) - own)
+    variance = _region_means(np.square(image, dtype=np.float64), regions) - own**2
+    change = (moved.clip(0) + np.sqrt(variance.clip(0))).mean(axis=1, keepdims=True)
+    wanted = np.maximum(moved.clip(0) + (step - change).clip(0), step / 3)
+    return faded + (signs * (wanted - moved))[regions]
+
+
+def _directions(own: Array, mean: Array, step: float) -> Array:
+    """Return -1 to darken a channel of a region, or 1 to lighten it.
+
+    Each goes towards the image's `mean`. One that is already there follows the others,
+    and a tie goes to the darker side.
+    """
+    offsets = (own - mean) / step
     is_darkened = offsets.mean(axis=1, keepdims=True) > -1 / 4
-    is_darkened = np.where(abs(offsets) > 1, offsets > 0, is_darkened)
+    is_darkened = np.where(abs(offsets) > 1 / 3, offsets > 0, is_darkened)
     # A black background cannot be darkened, nor a white one lightened.
     is_darkened &= (own > step / 2) | (offsets > 1 / 8)
     is_darkened |= (own > 1 - step / 2) & (offsets > -1 / 8)
-    signs = np.where(is_darkened, -1, 1)
-    lacking = step - signs * (_region_means(faded, regions) - own)
-    return faded + (signs * np.maximum(lacking, 0)).astype(faded.dtype)[regions]
+    return np.where(is_darkened, -1, 1)
 
 
 def _towards_mean(image: Array, left: float) -> Array:
@@ -67,7 +79,7 @@ def distort(
     sigma = intensity * max(1, _BLUR_SHARE_OF_SIDE * np.sqrt(regions.size))
     if name == "fade":
         faded = _towards_mean(blur(image, sigma), _FADE_CONTRAST_LEFT**intensity)
-        image = _shifted(faded, image, regions, intensity * _LEAST_SHIFT)
+        image = _shifted(faded, image, regions, intensity * _LEAST_CHANGE)
     elif name == "blur":
         image = blur(image, sigma)
     elif name == "noise":
@@ -82,7 +94,7 @@ def distort(
 
 def dithered(values: Array, span: Array, seed: int) -> Array:
     """Prepare a fade for rounding, which would undo it in a channel of few levels."""
-    is_coarse = (span > 0) & (span * _LEAST_SHIFT < 0.5)
+    is_coarse = (span > 0) & (span * _LEAST_CHANGE / 3 < 0.5)
     if not is_coarse.any():
         return values
     noise = np.random.default_rng(seed).uniform(-0.499, 0.499, values.shape[:2])
