@@ -12,12 +12,13 @@ with the row, and its gradient is added to g_i.
 """
 
 from collections.abc import Iterator
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
 from .._kernels import inner
 from .._models import Model
+from .._models.losses import Hinge
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
 from .._utils.blocks import check_fits, tiles
@@ -25,6 +26,7 @@ from .._utils.rows import dense
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine
 from .hessian import InverseHessian, Leverage, apply, invert, times, transposed
+from .hinge import HingeRefits
 from .iterative import SolverOptions
 
 # A fresh sample of the same size gives about 2, and four fifths of the rows 0.2.
@@ -39,6 +41,7 @@ class _Removals:
         objective: Objective,
         inverse: InverseHessian,
         leverage: Leverage,
+        hinge: HingeRefits | None,
         *,
         correct: bool,
     ) -> None:
@@ -73,10 +76,30 @@ class _Removals:
         self.left_out = objective.outputs + newton_step[..., 0]
         self.own_step = (newton_step if correct else classic_step)[..., 0]
         self.forces = (r + extra if correct else r)[..., 0]
+        self._hinge = hinge
+        if hinge is not None:
+            self.forces = r[..., 0]
+            self.own_step = classic_step[..., 0] + hinge.own_step[:, None]
+            self.left_out = objective.outputs + self.own_step
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether the loss has a kink, which only its smoothed curvature stands for."""
+        return isinstance(self.objective.loss, Hinge) and self._hinge is None
 
     def responses(self, features: Matrix, directions: Array) -> Array:
         """Return H⁻¹ times the gradient of ``directions . outputs``, for each query."""
         return self.inverse.solve(dense(features).T[:, None, :] * directions.T)
+
+    def parameter_steps(self, rows: Array) -> Array:
+        """Return how far removing each of `rows` moves the parameters."""
+        steps = self.responses(self.objective.design[rows], self.forces[rows])
+        if (hinge := self._hinge) is not None:
+            pushes = hinge.design.T @ hinge.forces[:, rows]
+            steps += self.inverse.solve(pushes[:, None])
+        if self.shares is not None:
+            steps += self.penalty_step * self.shares[rows]
+        return steps
 
     def steps(self, responses: Array, rows: slice) -> Array:
         """Return how far removing each of `rows` moves those quantities."""
@@ -90,6 +113,8 @@ class _Removals:
                 products.reshape(n_outputs, m, -1),
                 self.forces[rows].T.copy(),
             )
+        if (hinge := self._hinge) is not None:
+            products += inner(responses[:, 0].T, hinge.design) @ hinge.forces[:, rows]
         if self.shares is not None:
             pulls = np.tensordot(self.objective.pull, responses, 2)
             products += np.outer(pulls, self.shares[rows])
@@ -113,18 +138,25 @@ class ConvexEngine(Engine):
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
         self._convex = convex
         self._parts: list[_Removals] = []
+        inverter = partial(invert, options=options, seed=seed)
         for objective in self._convex.objectives:
-            if not (
+            hinge = None
+            if leverage and HingeRefits.can_refit(objective):
+                hinge = HingeRefits(objective, inverter)
+            if hinge or not (
                 self._parts and _same_hessian(objective, self._parts[-1].objective)
             ):
-                inverse = invert(objective, options, seed)
+                inverse = hinge.inverse if hinge else inverter(objective)
                 leverages = inverse.leverage()
             self._parts.append(
-                _Removals(objective, inverse, leverages, correct=leverage)
+                _Removals(objective, inverse, leverages, hinge, correct=leverage)
             )
         self._loss = objective.loss
         self._check_fit(leverages)
-        self.units = f"change in {'loss' if self._on_loss else self._convex.units}"
+        if any(part.is_smoothed for part in self._parts):
+            self.caveats = ("with the hinge smoothed",)
+        quantity = "loss" if self._on_loss else self._convex.units
+        self.units = ", ".join([f"change in {quantity}", *self.caveats])
         sizes = [part.objective.coef.size for part in self._parts]
         self.query_bytes = (
             8
@@ -272,9 +304,7 @@ class ConvexEngine(Engine):
         check_fits("The result", (len(rows), size), "Ask about fewer rows.")
         for part in self._parts:
             features = part.objective.features
-            steps = part.responses(part.objective.design[rows], part.forces[rows])
-            if part.shares is not None:
-                steps = steps + part.penalty_step * part.shares[rows]
+            steps = part.parameter_steps(rows)
             changes += [features.as_weights(-step) for step in steps.swapaxes(0, 1)]
         return np.transpose(changes, (2, 0, 1))
 

@@ -81,6 +81,8 @@ class Model:
 
     def compare(self, found: Array, own: Array, method: str) -> str:
         """Word the fault, if `found` is not what the estimator's `method` gave."""
+        if found.shape == own.shape and not np.isfinite(own).all():
+            found, own = (np.where(np.isfinite(own), a, 0) for a in (found, own))
         # Room for single precision, and for libsvm's rough probabilities.
         scale = (
             1 if method == "predict_proba" else np.ptp(own) + 1e-2 * np.abs(own).max()

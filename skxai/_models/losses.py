@@ -5,12 +5,15 @@ Outputs and labels have the outputs on their last axis. Labels are one-hot for
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, logsumexp, softmax, xlogy
 
 from .._utils.typing import Array
+
+# The rows in a hinge's band, beside those on its kink.
+_FEWEST_NEAR, _MOST_NEAR = 60, 400
 
 
 class Loss(ABC):
@@ -106,9 +109,34 @@ class Excess(Loss):
 
 @dataclass(frozen=True)
 class Hinge(Excess):
-    """The excess itself, with the curvature of t log(1 + exp(excess / t))."""
+    """The excess itself, with its kink's curvature spread over a band around it."""
 
-    temperature: float = 0.03
+    #: How far from the kink the solver is known to leave the rows that are on it.
+    tolerance: float = 0
+    #: Half the width of the band.
+    band: float = np.inf
+
+    def nearest_kink(self, f: Array, y: Array) -> tuple[Array, Array, Array]:
+        """Return how far each output lies above a kink, and the slopes on each side."""
+        excess, side = (a[:, 0] for a in self.excess(f, y))
+        if self.epsilon == 0:
+            return excess * side, -np.ones_like(side), np.ones_like(side)
+        return excess * side, np.minimum(side, 0), np.maximum(side, 0)
+
+    def tolerances(self, f: Array, y: Array) -> Array:
+        """List the distances within which rows may be on the kink, least first."""
+        unit = 1 if self.epsilon is None else np.abs(f - y).mean() + 1e-3 * y.std()
+        return np.unique(np.maximum(unit * np.logspace(-5, -2, 4), self.tolerance))
+
+    def fitted_to(self, f: Array, y: Array) -> "Hinge":
+        """Widen the band to the rows that a removal could bring onto the margin."""
+        gaps = np.sort(np.abs(self.excess(f, y)[0]), axis=None)
+        least, *_, most = np.repeat(self.tolerances(f, y), 2)
+        n_on = int(gaps.searchsorted(least))
+        n_near = n_on + min(
+            3 * n_on + _FEWEST_NEAR, _MOST_NEAR, (len(gaps) - n_on) // 2
+        )
+        return replace(self, band=max(gaps[min(n_near, len(gaps) - 1)], most, 1e-300))
 
     def value(self, f: Array, y: Array) -> Array:
         return np.maximum(self.excess(f, y)[0], 0)
@@ -118,9 +146,9 @@ class Hinge(Excess):
         return (excess > 0) * side
 
     def root(self, f: Array, y: Array) -> Array:
-        scaled = self.excess(f, y)[0] / self.temperature
-        curvature = expit(scaled) * expit(-scaled) / self.temperature
-        return np.sqrt(curvature * (np.abs(scaled) < 8))[..., None]
+        jump = 2 if self.epsilon == 0 else 1
+        is_near = np.abs(self.excess(f, y)[0]) <= self.band
+        return np.sqrt(is_near * jump / (2 * self.band))[..., None]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A convex model as one or more penalised losses over linear outputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
@@ -12,8 +12,7 @@ from .._utils.typing import Array, Matrix
 from .links import log_odds, log_odds_gradient
 from .losses import Hinge, Loss
 
-# Solvers for the hinge stop when the rows on the margin are within about 1e-3 of it.
-_ON_MARGIN = 3e-3
+_BALANCING_ROUNDS = 5
 
 
 class Features(Protocol):
@@ -57,14 +56,8 @@ class Objective:
     def __post_init__(self) -> None:
         self.outputs = self.design @ self.coef
         if isinstance(self.loss, Hinge):
-            # SGD may stop with no row near the margin, which would leave no curvature.
-            gaps = np.abs(
-                self.loss.excess(self.outputs, self.labels)[0][self.weights > 0]
-            )
-            temperature = float(
-                np.sort(gaps, axis=None)[:3].max(initial=self.loss.temperature)
-            )
-            self.loss = replace(self.loss, temperature=temperature)
+            trained = self.weights > 0
+            self.loss = self.loss.fitted_to(self.outputs[trained], self.labels[trained])
         #: The weighted loss's gradient by each row's outputs, and its Hessian's root.
         self.residuals = self.weights[:, None] * self.loss.gradient(
             self.outputs, self.labels
@@ -81,9 +74,26 @@ class Objective:
 
     def _balance_margin(self, loss: Hinge) -> None:
         """On the kink any slope is valid. Find those that make the gradient zero."""
-        excess, side = (a[:, 0] for a in loss.excess(self.outputs, self.labels))
-        rows = np.flatnonzero((np.abs(excess) < _ON_MARGIN) & (self.weights > 0))
-        if len(rows):
+        gap, lowest, highest = loss.nearest_kink(self.outputs, self.labels)
+        bounds = np.array([lowest, highest]) * self.weights
+        plain, best = self.residuals, self.residuals
+        least = np.linalg.norm(self.gradient())
+        goal = 1e-3 * least
+        for tolerance in loss.tolerances(self.outputs, self.labels):
+            self.residuals = plain.copy()
+            self._balance(
+                np.flatnonzero((abs(gap) < tolerance) & (self.weights > 0)), bounds
+            )
+            if (size := np.linalg.norm(self.gradient())) < least:
+                least, best = size, self.residuals
+            if least <= goal:
+                break
+        self.residuals = best
+
+    def _balance(self, rows: Array, bounds: Array) -> None:
+        for _ in range(_BALANCING_ROUNDS):
+            if not len(rows):
+                return
             self.residuals[rows] = 0
             slopes = lsqr(
                 self.design[rows].T,
@@ -92,9 +102,10 @@ class Objective:
                 btol=1e-10,
                 iter_lim=2000,
             )[0]
-            self.residuals[rows, 0] = side[rows] * np.clip(
-                side[rows] * slopes, 0, self.weights[rows]
-            )
+            self.residuals[rows, 0] = valid = np.clip(slopes, *bounds[:, rows])
+            # A row whose slope is out of bounds only lies near the kink.
+            is_inside = np.abs(valid - slopes) < 1e-2 * self.weights[rows]
+            rows = rows[is_inside & ~is_inside.all()]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""SVC and KernelRidge, as linear models on explicit features.
+"""SVC, SVR and KernelRidge, as linear models on explicit features.
 
 The fitted function lies in the span of the kernel at the rows that carry gradient.
 A pivoted Cholesky factor of those rows' Gram matrix is an exact, finite feature map
@@ -6,7 +6,6 @@ for that span, so the mathematics of linear models applies unchanged.
 """
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -18,11 +17,12 @@ from scipy.linalg.lapack import dpstrf
 from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import pairwise_kernels
-from sklearn.svm import SVC
+from sklearn.svm import SVC, SVR
 
 from ..._utils.rows import dense
 from ..._utils.typing import Array, Estimator, Matrix
 from ..base import Model
+from ..copying import replaced
 from ..links import normalised
 from ..losses import Hinge, Loss, Squared
 from ..objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
@@ -89,7 +89,7 @@ def _kernel(estimator: Estimator) -> Kernel:
             f"kernel={estimator.kernel!r} is not supported. Influence needs a positive "
             "definite kernel that it can evaluate."
         )
-    if callable(estimator.kernel) and isinstance(estimator, SVC):
+    if callable(estimator.kernel) and not isinstance(estimator, KernelRidge):
         return estimator.kernel
     if callable(estimator.kernel):
         return partial(
@@ -115,6 +115,8 @@ def _objective(
     strength: float,
     intercept: float | None,
 ) -> Objective:
+    if isinstance(loss, Hinge):
+        loss = loss.fitted_to(outputs[weights > 0], labels[weights > 0])
     moves = (loss.gradient(outputs, labels) != 0) | (
         loss.root(outputs, labels)[..., 0] > 0
     )
@@ -172,15 +174,17 @@ def _coupled(slopes: Array, shifts: Array, n_classes: int, outputs: Array) -> Ar
 
 
 class KernelModel(Model):
-    """The adapter for SVC and KernelRidge."""
+    """The adapter for SVC, SVR and KernelRidge."""
 
     @classmethod
     def handles(cls, estimator: Estimator) -> bool:
-        return isinstance(estimator, SVC | KernelRidge)
+        return isinstance(estimator, SVC | SVR | KernelRidge)
 
     def objective(self, training: Training) -> ConvexModel:
         X = self.numeric(training.inputs).astype(np.float64)
-        describe = self._classifier if self.is_classifier else self._ridge
+        describe = self._classifier if self.is_classifier else self._regressor
+        if isinstance(self.estimator, KernelRidge):
+            describe = self._ridge
         weights = training.folded_weights(X)
         return describe(_kernel(self.estimator), X, training.targets, weights)
 
@@ -194,6 +198,23 @@ class KernelModel(Model):
         objective = _objective(
             kernel, X, Squared(), outputs, targets[:, None], weights / 2, alpha, None
         )
+        return ConvexModel([objective], "identity", None, "prediction")
+
+    def _margins(self, X: Matrix) -> Array:
+        """Return libsvm's outputs: one for each pair of classes, or the prediction."""
+        svm = replaced(self.estimator, decision_function_shape="ovo")
+        vars(svm).pop("feature_names_in_", None)
+        as_trained = sparse.csr_matrix(X) if svm._sparse else dense(X)
+        method = svm.decision_function if self.is_classifier else svm.predict
+        return method(as_trained).reshape(X.shape[0], -1)
+
+    def _regressor(
+        self, kernel: Kernel, X: Matrix, targets: Array, weights: Array
+    ) -> ConvexModel:
+        svr = self.estimator
+        rows = self._margins(X), targets[:, None], weights
+        loss = Hinge(svr.epsilon, tolerance=svr.tol)
+        objective = _objective(kernel, X, loss, *rows, 1 / svr.C, svr.intercept_[0])
         return ConvexModel([objective], "identity", None, "prediction")
 
     def _classifier(
@@ -211,15 +232,11 @@ class KernelModel(Model):
                 targets
             ]
         )
-        pairwise = copy(estimator).set_params(decision_function_shape="ovo")
-        vars(pairwise).pop("feature_names_in_", None)
-        as_trained = sparse.csr_matrix(X) if estimator._sparse else dense(X)
-        margins = pairwise.decision_function(as_trained).reshape(len(targets), -1)
         objectives = [
             _objective(
                 kernel,
                 X,
-                Hinge(),
+                Hinge(tolerance=estimator.tol),
                 outputs[:, None],
                 labels[:, None],
                 weights * np.abs(labels),
@@ -227,7 +244,7 @@ class KernelModel(Model):
                 intercept,
             )
             for outputs, labels, intercept in zip(
-                margins.T, codes[targets].T, estimator.intercept_, strict=True
+                self._margins(X).T, codes[targets].T, estimator.intercept_, strict=True
             )
         ]
         return ConvexModel(

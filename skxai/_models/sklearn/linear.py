@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import linear_model as lm
 from sklearn.base import is_classifier
-from sklearn.svm import LinearSVC
+from sklearn.svm import LinearSVC, LinearSVR
 from sklearn.utils import compute_sample_weight
 
 from ..._utils.rows import dense, spaced
@@ -36,7 +36,9 @@ _CONVEX = (
     *_RIDGES,
     *_NETS,
     *_GLMS,
+    lm.HuberRegressor,
     LinearSVC,
+    LinearSVR,
     *_SGD,
 )
 
@@ -84,6 +86,12 @@ def _recipe(model: Estimator, is_softmax: bool, output: int) -> _Recipe:
             model.penalty == "l1",
             intercept_scaling=model.intercept_scaling,
         )
+    if isinstance(model, LinearSVR):
+        loss = (Excess if "squared" in model.loss else Hinge)(model.epsilon)
+        return _Recipe(loss, 1 / model.C, intercept_scaling=model.intercept_scaling)
+    if isinstance(model, lm.HuberRegressor):  # at its fitted scale
+        loss = Excess(0, linear_from=model.epsilon * model.scale_)
+        return _Recipe(loss, model.alpha, scale=0.5 / model.scale_)
     if isinstance(model, lm.LinearRegression):
         return _Recipe(Squared(), 0)
     alpha = _chosen(model, "alpha", output)
