@@ -1,124 +1,24 @@
-r"""Influence for linear and kernel models.
-
-Without row i, the gradient at the fitted parameters is -g_i, where g_i = x_i ⊗ r_i
-and r_i is the gradient of the row's loss by its outputs. One Newton step from there,
-with the row's curvature also gone, moves the parameters by H⁻¹(x_i ⊗ r̃_i), where
-
-    r̃_i = r_i + L_i (I - L_iᵀ M_i L_i)⁻¹ L_iᵀ M_i r_i,      M_i = x_iᵀ H⁻¹ x_i.
-
-For one output that is r_i / (1 - h_i). It is exact for a quadratic objective. The
-classic formula uses r_i. Where the loss is a mean, a share of the penalty leaves
-with the row, and its gradient is added to g_i.
-"""
+"""Influence for linear and kernel models, in the model's own units."""
 
 from collections.abc import Iterator
 from functools import cached_property, partial, reduce
 
 import numpy as np
 
-from .._kernels import inner
 from .._models import Model
-from .._models.losses import Hinge
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
 from .._utils.blocks import check_fits, tiles
-from .._utils.rows import dense
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine
-from .hessian import InverseHessian, Leverage, apply, invert, times, transposed
+from .hessian import apply
 from .hinge import HingeRefits
 from .iterative import SolverOptions
+from .removals import Removals
+from .solvers import invert
 
 # A fresh sample of the same size gives about 2, and four fifths of the rows 0.2.
 _MAX_DISTANCE_FROM_OPTIMUM = 0.1
-
-
-class _Removals:
-    """The step that one objective's parameters take when each row is removed."""
-
-    def __init__(
-        self,
-        objective: Objective,
-        inverse: InverseHessian,
-        leverage: Leverage,
-        hinge: HingeRefits | None,
-        *,
-        correct: bool,
-    ) -> None:
-        self.objective, self.inverse = objective, inverse
-        L, r = objective.root, objective.residuals[:, :, None]
-        gradient = objective.gradient()
-        solved = inverse.solve(np.stack([gradient, objective.pull], axis=2))
-        #: The squared Newton step to the optimum, and the sum of the rows' own.
-        self.distance = float((gradient * solved[..., 0]).sum())
-        self.noise = float((r * times(leverage.response, r)).sum())
-
-        self.shares = objective.penalty_shares if objective.pull.any() else None
-        self.penalty_step = solved[..., 1:]
-        drift = np.zeros_like(r)
-        if self.shares is not None:
-            drift = self.shares[:, None, None] * apply(
-                objective.design, self.penalty_step
-            )
-        classic_step = times(leverage.response, r) + drift
-        pushed = times(transposed(L), classic_step)
-        if r.shape[1] == 1:
-            # A row that alone determines a weight has no defined effect on it.
-            extra = (
-                L
-                * pushed
-                / np.where(leverage.remainder > 1e-10, leverage.remainder, np.inf)
-            )
-        else:
-            extra = L @ np.linalg.solve(leverage.remainder, pushed)
-        newton_step = classic_step + times(leverage.response, extra)
-        #: Each row's outputs after the Newton step that removes it.
-        self.left_out = objective.outputs + newton_step[..., 0]
-        self.own_step = (newton_step if correct else classic_step)[..., 0]
-        self.forces = (r + extra if correct else r)[..., 0]
-        self._hinge = hinge
-        if hinge is not None:
-            self.forces = r[..., 0]
-            self.own_step = classic_step[..., 0] + hinge.own_step[:, None]
-            self.left_out = objective.outputs + self.own_step
-
-    @property
-    def is_smoothed(self) -> bool:
-        """Whether the loss has a kink, which only its smoothed curvature stands for."""
-        return isinstance(self.objective.loss, Hinge) and self._hinge is None
-
-    def responses(self, features: Matrix, directions: Array) -> Array:
-        """Return H⁻¹ times the gradient of ``directions . outputs``, for each query."""
-        return self.inverse.solve(dense(features).T[:, None, :] * directions.T)
-
-    def parameter_steps(self, rows: Array) -> Array:
-        """Return how far removing each of `rows` moves the parameters."""
-        steps = self.responses(self.objective.design[rows], self.forces[rows])
-        if (hinge := self._hinge) is not None:
-            pushes = hinge.design.T @ hinge.forces[:, rows]
-            steps += self.inverse.solve(pushes[:, None])
-        if self.shares is not None:
-            steps += self.penalty_step * self.shares[rows]
-        return steps
-
-    def steps(self, responses: Array, rows: slice) -> Array:
-        """Return how far removing each of `rows` moves those quantities."""
-        width, n_outputs, m = responses.shape
-        products = inner(responses.reshape(width, -1).T, self.objective.design[rows])
-        if n_outputs == 1:
-            products *= self.forces[rows, 0]
-        else:
-            products = np.einsum(
-                "kqi,ki->qi",
-                products.reshape(n_outputs, m, -1),
-                self.forces[rows].T.copy(),
-            )
-        if (hinge := self._hinge) is not None:
-            products += inner(responses[:, 0].T, hinge.design) @ hinge.forces[:, rows]
-        if self.shares is not None:
-            pulls = np.tensordot(self.objective.pull, responses, 2)
-            products += np.outer(pulls, self.shares[rows])
-        return products
 
 
 class ConvexEngine(Engine):
@@ -137,7 +37,7 @@ class ConvexEngine(Engine):
     ) -> None:
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
         self._convex = convex
-        self._parts: list[_Removals] = []
+        self._parts: list[Removals] = []
         inverter = partial(invert, options=options, seed=seed)
         for objective in self._convex.objectives:
             hinge = None
@@ -147,12 +47,9 @@ class ConvexEngine(Engine):
                 self._parts and _same_hessian(objective, self._parts[-1].objective)
             ):
                 inverse = hinge.inverse if hinge else inverter(objective)
-                leverages = inverse.leverage()
-            self._parts.append(
-                _Removals(objective, inverse, leverages, hinge, correct=leverage)
-            )
+            self._parts.append(Removals(objective, inverse, hinge, correct=leverage))
         self._loss = objective.loss
-        self._check_fit(leverages)
+        self._check_fit()
         if any(part.is_smoothed for part in self._parts):
             self.caveats = ("with the hinge smoothed",)
         quantity = "loss" if self._on_loss else self._convex.units
@@ -164,8 +61,9 @@ class ConvexEngine(Engine):
             * (objective.coef.shape[1] if self._on_loss else 1)
         )
 
-    def _check_fit(self, leverage: Leverage) -> None:
-        if leverage.remainder.max() < 1e-2 and not self._parts[0].objective.ridge.any():
+    def _check_fit(self) -> None:
+        first = self._parts[0]
+        if first.remainder.max() < 1e-2 and not first.objective.ridge.any():
             raise ValueError(
                 f"{self._model.name} has no penalty and enough weights to fit every "
                 "row exactly, so no row's influence is defined. Use a penalised "
@@ -327,11 +225,12 @@ class ConvexEngine(Engine):
             ridge = part.inverse.ridge[0].min()
             for j, i in enumerate(rows):
                 # The row's gradient is x ⊗ r(x), so both factors move with x.
-                r, L = objective.residuals[i], objective.root[i]
-                reach = apply(objective.design[[i]], responses)[0]
-                vectors = np.tensordot(responses, r, (1, 0)) + objective.coef @ (
-                    L @ L.T @ reach
+                r, reach = (
+                    objective.residuals[i],
+                    apply(objective.design[[i]], responses),
                 )
+                curved = objective.curve(reach, np.array([i]))[0]
+                vectors = np.tensordot(responses, r, (1, 0)) + objective.coef @ curved
                 slope = objective.features.slope(training[[j]], vectors)
                 if objective.ridge[0].all():
                     slope += (

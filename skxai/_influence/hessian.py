@@ -8,6 +8,7 @@ Parameter vectors have shape (features, K, columns).
 """
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,18 +16,14 @@ from scipy import sparse
 
 from .._kernels import inner, paired_inner
 from .._models.objective import Objective
-from .._utils.blocks import join_blocks, runs
+from .._utils.blocks import runs
+from .._utils.rows import dense
 from .._utils.typing import Array, Matrix
-from .cholesky import check_exact_size, inverse_factor
-from .iterative import SolverOptions, solve_iteratively
+from .cholesky import inverse_factor
 
-# The largest matrix that ``solver="auto"`` factorises.
-_AUTO_EXACT_SIZE = 10_000
 _BLOCK_CELLS = 2**19
-_N_PROBES = 64
-_SPARSE_COLUMNS = 16
-# Added, relative to the diagonal, where nothing else keeps H from being singular.
-_JITTER = 1e-12
+#: Added, relative to the diagonal, where nothing else keeps H from being singular.
+JITTER = 1e-12
 
 
 class Leverage(NamedTuple):
@@ -38,19 +35,64 @@ class Leverage(NamedTuple):
     remainder: Array
 
 
-class InverseHessian(ABC):
-    """The inverse of H for a design matrix, roots L and a penalty."""
+class Removal(NamedTuple):
+    """One Newton step without each row. All but the last are (rows, K)."""
 
-    def __init__(self, design: Matrix, root: Array, ridge: Array) -> None:
-        self.design, self.root, self.ridge = design, root, ridge
+    #: The move of the row's own outputs under the classic formula, and under this step.
+    classic_step: Array
+    step: Array
+    #: What stands for the row's residual once its curvature is gone too.
+    forces: Array
+    #: 1 - h_i, in the direction of the residual.
+    remainder: Array
+
+
+class InverseHessian(ABC):
+    """The inverse of an objective's H, with `ridge` for its penalty's curvature."""
+
+    #: A bound on the relative error of `solve`.
+    precision = 3e-8
+
+    def __init__(self, objective: Objective, ridge: Array) -> None:
+        self.objective, self.design, self.ridge = objective, objective.design, ridge
 
     @abstractmethod
     def solve(self, V: Array) -> Array:
         """Return H⁻¹ V."""
 
     @abstractmethod
+    def removal(self, residuals: Array, drift: Array) -> Removal:
+        """Remove each row, whose outputs also `drift` as its share of penalty goes."""
+
+
+class _ByLeverage(InverseHessian):
+    """An inverse that knows each row's leverage in full."""
+
+    @property
+    def root(self) -> Array:
+        return self.objective.root
+
+    @abstractmethod
+    def _leverage(self) -> Leverage: ...
+
+    @cached_property
     def leverage(self) -> Leverage:
-        """Return every training row's leverage."""
+        return self._leverage()
+
+    def removal(self, residuals: Array, drift: Array) -> Removal:
+        (response, remainder), L, r = self.leverage, self.root, residuals[:, :, None]
+        classic = times(response, r) + drift[:, :, None]
+        pushed = times(transposed(L), classic)
+        if r.shape[1] == 1:
+            left = np.maximum(remainder[:, 0, 0], JITTER)
+            forces = r + L * pushed / left[:, None, None]
+        else:
+            lifted = remainder + JITTER * np.eye(r.shape[1])
+            forces = r + L @ np.linalg.solve(lifted, pushed)
+            sizes = np.linalg.norm([r, forces], axis=(2, 3)) + 1e-300
+            left = sizes[0] / sizes[1]
+        step = classic + times(response, forces - r)
+        return Removal(classic[..., 0], step[..., 0], forces[..., 0], left)
 
     def _with_remainder(self, response: Array) -> Leverage:
         return Leverage(
@@ -77,7 +119,8 @@ def apply(X: Matrix, V: Array) -> Array:
     )
 
 
-def _blocks(n: int, width: int) -> list[slice]:
+def row_blocks(n: int, width: int) -> list[slice]:
+    """Split rows of this width into runs that stay in the cache."""
     return runs(n, max(256, _BLOCK_CELLS // max(width, 1)))
 
 
@@ -88,17 +131,20 @@ def _weighted_gram(X: Matrix, weights: Array) -> Array:
         scaled = X.multiply(roots).T.tocsr()
         return sign * inner(scaled, scaled)
     gram = np.zeros((X.shape[1], X.shape[1]))
-    for rows in _blocks(len(X), min(X.shape[1], 256)):
+    for rows in row_blocks(len(X), min(X.shape[1], 256)):
         scaled = X[rows] * roots[rows]
         gram += scaled.T @ scaled
     return sign * gram
 
 
-class Primal(InverseHessian):
+class Primal(_ByLeverage):
     """A Cholesky factor of H itself, for fewer features than rows."""
 
-    def __init__(self, design: Matrix, root: Array, ridge: Array, gauge: Array) -> None:
-        super().__init__(design, root, ridge)
+    def __init__(
+        self, objective: Objective, ridge: Array, gauge: Array, jitter: Array
+    ) -> None:
+        super().__init__(objective, ridge)
+        design, root = self.design, self.root
         width, n_outputs = ridge.shape
         curvature = times(root, transposed(root))
         hessian: Array = np.zeros((n_outputs, width, n_outputs, width))
@@ -108,6 +154,19 @@ class Primal(InverseHessian):
         hessian = hessian.reshape(ridge.size, ridge.size)
         hessian.flat[:: ridge.size + 1] += ridge.T.ravel()
         self._factor = inverse_factor(hessian)
+        self._is_triangular = True
+        if jitter.any():
+            self._drop_null_space(jitter.T.ravel())
+
+    def _drop_null_space(self, jitter: Array) -> None:
+        """Make it the pseudo-inverse, as solvers give collinear weights least norm."""
+        is_null = np.square(self._factor) @ jitter > 0.5
+        if is_null.any():
+            null = np.linalg.qr(self._factor[is_null].T)[0]
+            is_weight = self.objective.is_weight.T.ravel()
+            rest = self._factor[~is_null]
+            shares = np.linalg.pinv(null * is_weight[:, None])
+            self._factor, self._is_triangular = rest - rest @ shares.T @ null.T, False
 
     def solve(self, V: Array) -> Array:
         width, n_outputs, m = V.shape
@@ -115,30 +174,34 @@ class Primal(InverseHessian):
         flat = self._factor.T @ (self._factor @ flat)
         return flat.reshape(n_outputs, width, m).swapaxes(0, 1)
 
-    def leverage(self) -> Leverage:
+    def _leverage(self) -> Leverage:
         width, n_outputs = self.ridge.shape
         response = np.empty(self.root.shape)
+        if n_outputs == 1:  # as a sum of squares, which nothing cancels
+            for rows in row_blocks(len(response), width):
+                white = self.design[rows] @ self._factor.T
+                response[rows, 0, 0] = paired_inner(white, white)
+            return self._with_remainder(response)
         outputs = runs(self.ridge.size, width)
         for a, b in zip(*np.triu_indices(n_outputs), strict=True):
-            below = self._factor[outputs[b].start :]
+            below = self._factor[outputs[b].start * self._is_triangular :]
             block = below[:, outputs[a]].T @ below[:, outputs[b]]
-            for rows in _blocks(len(response), width):
+            for rows in row_blocks(len(response), width):
                 X = self.design[rows]
                 response[rows, a, b] = response[rows, b, a] = paired_inner(X, X @ block)
         return self._with_remainder(response)
 
 
-class Dual(InverseHessian):
+class Dual(_ByLeverage):
     """A factor of G = I + Lᵀ X ridge⁻¹ Xᵀ L, for fewer rows than features.
 
     Woodbury's identity needs every weight to be penalised. So a free intercept is
     lent a penalty, which a second use of the identity takes away again.
     """
 
-    def __init__(
-        self, design: Matrix, root: Array, ridge: Array, free_intercept: bool
-    ) -> None:
-        super().__init__(design, root, ridge)
+    def __init__(self, objective: Objective, ridge: Array) -> None:
+        super().__init__(objective, ridge)
+        design, root, free_intercept = self.design, self.root, objective.free_intercept
         n_outputs = ridge.shape[1]
         self._curved = np.flatnonzero(root.any(axis=(1, 2)))
         self._X, self._L = design[self._curved], root[self._curved]
@@ -186,7 +249,7 @@ class Dual(InverseHessian):
         U += (border @ (border.T @ V.reshape(self.ridge.size, -1))).reshape(V.shape)
         return U
 
-    def leverage(self) -> Leverage:
+    def _leverage(self) -> Leverage:
         n, n_outputs, _ = self.root.shape
         identity = np.eye(n_outputs)
         # The diagonal blocks of G⁻¹ are the remainders, free of cancellation.
@@ -202,7 +265,7 @@ class Dual(InverseHessian):
             known = remainder[:, 0, 0] < 1 - 1e-7
             response[known] = (1 - remainder[known]) / np.square(self.root[known])
             direct = direct[~known]
-        for block in _blocks(len(direct), n_outputs * len(self._factor)):
+        for block in row_blocks(len(direct), n_outputs * len(self._factor)):
             X = self.design[direct[block]]
             own = paired_inner(X, _scale_columns(X, 1 / self._penalty.T))
             cross = inner(self._scaled, X)[:, None, :, None] * identity[:, None]
@@ -226,114 +289,53 @@ def _scale_columns(X: Matrix, scale: Array) -> Matrix:
     return X.multiply(scale).tocsr() if sparse.issparse(X) else X * scale
 
 
-class Iterative(InverseHessian):
-    """Products with H, which is never formed."""
+class Blockwise(_ByLeverage):
+    """For a softmax with many classes: one block for each class, minus rank n.
 
-    def __init__(
-        self,
-        design: Matrix,
-        root: Array,
-        ridge: Array,
-        gauge: Array,
-        diagonal: Array,
-        options: SolverOptions,
-        seed: int,
-    ) -> None:
-        super().__init__(design, root, ridge)
-        self._gauge, self._options, self._seed = gauge, options, seed
-        self._diagonal = diagonal + ridge + gauge[:, None]
-        self._curvature = times(root, transposed(root))
+    A row's curvature is s (diag p - p pᵀ). So H = B - U Uᵀ, where B has the blocks
+    Xᵀ diag(s p_k) X + ridge, and Woodbury's identity needs only C = I - Uᵀ B⁻¹ U.
+    """
 
-    def _product(self, flat: Array) -> Array:
-        V = flat.reshape(*self.ridge.shape, -1)
-        product = apply(self.design.T, times(self._curvature, apply(self.design, V)))
-        product += self.ridge[:, :, None] * V
-        if self._gauge.any():
-            product += self._gauge[:, None, None] * V.sum(axis=1, keepdims=True)
-        return product.reshape(flat.shape)
+    def __init__(self, objective: Objective, ridge: Array) -> None:
+        super().__init__(objective, ridge)
+        assert objective.proba is not None
+        self._X, roots = dense(self.design), np.sqrt(objective.weights)
+        self._shares = (roots[:, None] * objective.proba).T
+        self._blocks = np.array(
+            [
+                inverse_factor(_weighted_gram(self._X, roots * shares) + np.diag(own))
+                for shares, own in zip(self._shares, ridge.T, strict=True)
+            ]
+        )
+        core = np.eye(len(roots))
+        for shares, block in zip(self._shares, self._blocks, strict=True):
+            white = (shares[:, None] * self._X) @ block.T
+            core -= white @ white.T
+        if objective.free_intercept:  # shifting all the intercepts changes nothing
+            core += np.outer(roots, roots) / (roots @ roots)
+        self._factor = inverse_factor(core)
+
+    def _by_blocks(self, V: Array) -> Array:
+        """Return B⁻¹ V, with the classes on the first axis."""
+        return transposed(self._blocks) @ (self._blocks @ V)
 
     def solve(self, V: Array) -> Array:
-        flat, diagonal = V.reshape(self.ridge.size, -1), self._diagonal.ravel()
-        # A sparse product waits on memory, so its vectors should stay in the cache.
-        size = _SPARSE_COLUMNS if sparse.issparse(self.design) else flat.shape[1]
-        solved = (
-            solve_iteratively(
-                self._product, diagonal, flat[:, run].copy(), self._options
+        U = self._by_blocks(V.swapaxes(0, 1))
+        pairs = zip(self._shares, U, strict=True)
+        dual = sum(shares[:, None] * (self._X @ own) for shares, own in pairs)
+        dual = self._factor.T @ (self._factor @ dual)
+        back = [self._X.T @ (shares[:, None] * dual) for shares in self._shares]
+        return (U + self._by_blocks(np.array(back))).swapaxes(0, 1)
+
+    def _leverage(self) -> Leverage:
+        (n_outputs, n), response = self._shares.shape, np.empty(self.root.shape)
+        for rows in runs(n, 2**24 // self._shares.size):
+            solved = self._by_blocks(self._X[rows].T)
+            white = np.empty((rows.stop - rows.start, n_outputs, n))
+            for k, (shares, own) in enumerate(zip(self._shares, solved, strict=True)):
+                white[:, k] = (own.T @ self._X.T * shares) @ self._factor.T
+            own = np.einsum("rd,kdr->rk", self._X[rows], solved)
+            response[rows] = white @ transposed(white) + own[:, None] * np.eye(
+                n_outputs
             )
-            for run in runs(flat.shape[1], size)
-        )
-        return join_blocks(solved, flat.shape[1], axis=1).reshape(V.shape)
-
-    def leverage(self) -> Leverage:
-        """Estimate it by refitting to random signs (Kline, Saggio and Sølvsten 2020).
-
-        The fitted values' covariance is the response, and the residuals' is the
-        remainder. Both estimates are positive, so the correction stays finite.
-        """
-        rng = np.random.default_rng(self._seed)
-        noise, prior = (
-            rng.choice([-1.0, 1.0], (*shape, _N_PROBES))
-            for shape in (self.root.shape[:2], self.ridge.shape)
-        )
-        V = apply(self.design.T, times(self.root, noise))
-        fitted = apply(
-            self.design, self.solve(V + np.sqrt(self.ridge)[:, :, None] * prior)
-        )
-        left = noise - times(transposed(self.root), fitted)
-        return Leverage(*(a @ transposed(a) / _N_PROBES for a in (fitted, left)))
-
-
-def _diagonal(objective: Objective) -> tuple[Array, float]:
-    """Return the loss's share of H's diagonal, and its mean over centred features."""
-    X, curvature = objective.design, np.square(objective.root).sum(axis=2)
-    if sparse.issparse(X):
-        diagonal = X.power(2).T @ curvature
-    else:
-        diagonal = np.sum(
-            [np.square(X[rows]).T @ curvature[rows] for rows in _blocks(*X.shape)],
-            axis=0,
-        )
-    spread = diagonal
-    if objective.free_intercept:
-        spread = (
-            diagonal - np.square(X.T @ curvature) / np.maximum(diagonal[-1], 1e-300)
-        )[:-1]
-    return diagonal, float(spread.mean()) if spread.size else 0.0
-
-
-def invert(objective: Objective, options: SolverOptions, seed: int) -> InverseHessian:
-    """Damp an objective's Hessian, and pick the cheapest way to invert it."""
-    X, root, ridge = objective.design, objective.root, objective.ridge.copy()
-    weights = ridge[: -1 if objective.free_intercept else None]  # a view
-    is_softmax = ridge.shape[1] > 1
-    damping = 0 if isinstance(options.damping, str) else options.damping
-    is_plain = (
-        not damping
-        and not is_softmax
-        and root.any()
-        and (np.isfinite(weights) & (weights > 0)).all()
-    )
-    n_dual = int(root.any(axis=(1, 2)).sum()) * ridge.shape[1]
-    diagonal, mean = (None, 0.0) if is_plain else _diagonal(objective)
-    weights += damping * mean
-    has_dual = root.any() and (np.isfinite(weights) & (weights > 0)).all()
-    size = min(ridge.size, n_dual) if has_dual else ridge.size
-    if options.solver == "exact":
-        check_exact_size(size, 'solver="cg"')
-    is_exact = options.solver == "exact" or (
-        options.solver == "auto" and size <= _AUTO_EXACT_SIZE
-    )
-    if is_exact and size < ridge.size:
-        return Dual(X, root, ridge, objective.free_intercept)
-    gauge = np.zeros(len(ridge))
-    if diagonal is not None:
-        unit = np.where(diagonal > 0, diagonal, 1)
-        # A softmax ignores a shift of all classes' weights, so H may be given any
-        # curvature in that direction, and needs some where the penalty gives none.
-        gauge = is_softmax * ~ridge.any(axis=1) * unit.mean(axis=1)
-        ridge = np.where(
-            np.isinf(ridge), unit / _JITTER, np.where(ridge > 0, ridge, unit * _JITTER)
-        )
-    if is_exact:
-        return Primal(X, root, ridge, gauge)
-    return Iterative(X, root, ridge, gauge, _diagonal(objective)[0], options, seed)
+        return self._with_remainder(response)

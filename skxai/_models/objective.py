@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
@@ -58,15 +59,49 @@ class Objective:
         if isinstance(self.loss, Hinge):
             trained = self.weights > 0
             self.loss = self.loss.fitted_to(self.outputs[trained], self.labels[trained])
-        #: The weighted loss's gradient by each row's outputs, and its Hessian's root.
+        #: The weighted loss's gradient by each row's outputs.
         self.residuals = self.weights[:, None] * self.loss.gradient(
             self.outputs, self.labels
         )
-        self.root = np.sqrt(self.weights)[:, None, None] * self.loss.root(
-            self.outputs, self.labels
-        )
+        #: A softmax's probabilities. They give its curvature with no matrix for a row.
+        self.proba = softmax(self.outputs, axis=1) if self.coef.shape[1] > 1 else None
         if isinstance(self.loss, Hinge):
             self._balance_margin(self.loss)
+
+    @cached_property
+    def root(self) -> Array:
+        """(rows, outputs, outputs) L, where L Lᵀ is the weighted loss's Hessian."""
+        root = self.loss.root(self.outputs, self.labels)
+        return np.sqrt(self.weights)[:, None, None] * root
+
+    @property
+    def is_weight(self) -> Array:
+        """A mask like `coef`, without any free intercept."""
+        mask = np.ones(self.coef.shape, dtype=bool)
+        mask[-1] = not self.free_intercept
+        return mask
+
+    def curvatures(self) -> Array:
+        """Return the (rows, outputs) diagonals of L Lᵀ."""
+        if self.proba is None:
+            return np.square(self.root[:, 0])
+        return self.weights[:, None] * self.proba * (1 - self.proba)
+
+    def curve(self, V: Array, rows: slice | Array = slice(None)) -> Array:
+        """Multiply (rows, outputs, columns) values by L Lᵀ."""
+        if self.proba is None:
+            return np.square(self.root[rows]) * V
+        p = self.proba[rows]
+        centred = V - p[:, None] @ V
+        centred *= (self.weights[rows, None] * p)[:, :, None]
+        return centred
+
+    def root_times(self, V: Array) -> Array:
+        """Multiply them by L."""
+        if self.proba is None:
+            return self.root * V
+        scaled = np.sqrt(self.weights[:, None] * self.proba)[:, :, None] * V
+        return scaled - self.proba[:, :, None] * scaled.sum(axis=1, keepdims=True)
 
     def gradient(self) -> Array:
         """Return the objective's gradient, which is zero if the fit converged."""

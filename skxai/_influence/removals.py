@@ -1,0 +1,125 @@
+r"""How a convex objective's optimum moves without each row.
+
+Without row i, the gradient at the fitted parameters is -g_i, where g_i = x_i ⊗ r_i
+and r_i is the gradient of the row's loss by its outputs. One Newton step from there,
+with the row's curvature also gone, moves the parameters by H⁻¹(x_i ⊗ r̃_i), where
+
+    r̃_i = r_i + L_i (I - L_iᵀ M_i L_i)⁻¹ L_iᵀ M_i r_i,      M_i = x_iᵀ H⁻¹ x_i.
+
+For one output that is r_i / (1 - h_i). It is exact for a quadratic objective. The
+classic formula uses r_i. Where the loss is a mean, a share of the penalty leaves
+with the row, and its gradient is added to g_i.
+"""
+
+import numpy as np
+
+from .._kernels import inner
+from .._models.losses import Hinge
+from .._models.objective import Objective
+from .._utils.blocks import runs
+from .._utils.rows import dense
+from .._utils.typing import Array, Matrix
+from .hessian import InverseHessian, apply
+from .hinge import HingeRefits
+
+# Below this, dividing by 1 - h_i would magnify the errors in both it and r_i.
+_LEAST_REMAINDER = 1e-4
+
+
+class Removals:
+    """The step that one objective's parameters take when each row is removed."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        inverse: InverseHessian,
+        hinge: HingeRefits | None,
+        *,
+        correct: bool,
+    ) -> None:
+        self.objective, self.inverse, self._hinge = objective, inverse, hinge
+        r, gradient = objective.residuals, objective.gradient()
+        solved = inverse.solve(np.stack([gradient, objective.pull], axis=2))
+        self.shares = objective.penalty_shares if objective.pull.any() else None
+        self.penalty_step = solved[..., 1:]
+        drift = np.zeros_like(r)
+        if self.shares is not None:
+            drift = self.shares[:, None] * (objective.design @ solved[..., 1])
+
+        classic, step, forces, self.remainder = inverse.removal(r, drift)
+        #: The squared Newton step to the optimum, and the sum of the rows' own.
+        self.distance = float((gradient * solved[..., 0]).sum())
+        self.noise = float((r * (classic - drift)).sum())
+        if hinge is not None:
+            forces, step = r, classic + hinge.own_step[:, None]
+        else:
+            alone = np.flatnonzero(self.remainder < _LEAST_REMAINDER)
+            for run in runs(len(alone), 2**22 // max(r.size, objective.coef.size)):
+                forces[alone[run]], step[alone[run]] = self._line_search(alone[run])
+        #: Each row's outputs after the step that removes it.
+        self.left_out = objective.outputs + step
+        self.own_step, self.forces = (step, forces) if correct else (classic, r)
+
+    def _line_search(self, rows: Array) -> tuple[Array, Array]:
+        """Return the forces and own steps of rows that all but alone set a direction.
+
+        The other rows and the penalty decide how far to go along it. Where they say
+        nothing, as of a category with one row, solvers give the weights least norm.
+        """
+        objective, own = self.objective, (rows, slice(None), np.arange(len(rows)))
+        r = objective.residuals
+        pushes = r[rows] if r.shape[1] > 1 else np.ones((len(rows), 1))
+        U = self.responses(objective.design[rows], pushes)
+        moves = apply(objective.design, U)
+        own_moves = moves[own]
+        moves[own] = 0
+        ridge = np.nan_to_num(objective.ridge, posinf=0)[:, :, None]
+        slope = np.tensordot(r, moves, 2) + np.tensordot(objective.pull, U, 2)
+        curvature = (moves * objective.curve(moves)).sum(axis=(0, 1))
+        curvature += (ridge * np.square(U)).sum(axis=(0, 1))
+        weights = U * objective.is_weight[:, :, None]
+        is_free = curvature < self.inverse.precision**2 * (pushes * own_moves).sum(
+            axis=1
+        )
+        slope[is_free] = np.tensordot(objective.coef, weights, 2)[is_free]
+        curvature[is_free] = np.square(weights).sum(axis=(0, 1))[is_free]
+        lengths = -(slope / np.maximum(curvature, 1e-300))[:, None]
+        return lengths * pushes, lengths * own_moves
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether the loss has a kink, which only its smoothed curvature stands for."""
+        return isinstance(self.objective.loss, Hinge) and self._hinge is None
+
+    def responses(self, features: Matrix, directions: Array) -> Array:
+        """Return H⁻¹ times the gradient of ``directions . outputs``, for each query."""
+        return self.inverse.solve(dense(features).T[:, None, :] * directions.T)
+
+    def parameter_steps(self, rows: Array) -> Array:
+        """Return how far removing each of `rows` moves the parameters."""
+        steps = self.responses(self.objective.design[rows], self.forces[rows])
+        if (hinge := self._hinge) is not None:
+            pushes = hinge.design.T @ hinge.forces[:, rows]
+            steps += self.inverse.solve(pushes[:, None])
+        if self.shares is not None:
+            steps += self.penalty_step * self.shares[rows]
+        return steps
+
+    def steps(self, responses: Array, rows: slice) -> Array:
+        """Return how far removing each of `rows` moves those quantities."""
+        width, n_outputs, m = responses.shape
+        products = inner(responses.reshape(width, -1).T, self.objective.design[rows])
+        if n_outputs == 1:
+            products *= self.forces[rows, 0]
+        else:
+            products = np.einsum(
+                "kqi,ki->qi",
+                products.reshape(n_outputs, m, -1),
+                self.forces[rows].T.copy(),
+            )
+        if (hinge := self._hinge) is not None:
+            products += inner(responses[:, 0].T, hinge.design) @ hinge.forces[:, rows]
+        if self.shares is not None:
+            pulls = np.tensordot(self.objective.pull, responses, 2)
+            products += np.outer(pulls, self.shares[rows])
+        return products
