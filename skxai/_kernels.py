@@ -69,6 +69,14 @@ def median_squared_distance(distances: Array) -> float:
     return float(np.median(distances)) if distances.size else 1.0
 
 
+def _reaches_far(X: Array, center: Array, units: Array | None) -> bool:
+    """Tell whether float32 would lose the distances among a group of outliers."""
+    rows = np.vstack([X.min(axis=0), X.max(axis=0), X[spaced(len(X), 101)]])
+    rows = divide_columns(rows.astype(np.float64) - center, units)
+    usual = np.median(np.linalg.norm(rows[2:], axis=1))
+    return bool(np.abs(rows[:2]).max() > 100 * usual > 0)
+
+
 class Coordinates:
     """Puts any rows in the form that the training rows `X` have, ready for a kernel.
 
@@ -83,6 +91,8 @@ class Coordinates:
         self._center = None
         if kernel != "linear" and not self.is_sparse:
             self._center = _center(X)
+            if self.dtype == np.float32 and _reaches_far(X, self._center, units):
+                self.dtype, self._center = np.float64, self._center.astype(np.float64)
         # Among rows of length 1, as TF-IDF makes them, an empty one would be nearer to
         # any query than most real matches. A column of its own gives it length 1 too.
         is_empty = paired_inner(X, X) == 0

@@ -216,6 +216,16 @@ def test_one_wild_training_value_spoils_no_other_explanation(model, value):
     assert (found[:, 0] == expected[:, 0]).mean() > 0.95
 
 
+def test_float32_tells_apart_the_rows_that_share_a_sentinel():
+    X, y = blobs(400)
+    X[:30, 0] = 999_999
+    X = X.astype(np.float32)
+    model = LogisticRegression().fit(X[30:], y[30:])
+    model.coef_[:, 0] = 0
+    why = KSDExplainer(model).fit(X, y).explain(X[:30], y[:30])
+    assert (why.indices[:, 0] == np.arange(30)).mean() > 0.9
+
+
 def test_distances_that_overflow_are_refused():
     X, y = blobs()
     with pytest.raises(ValueError, match="overflow float64"):

@@ -7,8 +7,8 @@ from .._utils.blocks import runs
 from .._utils.typing import Array
 
 _NEIGHBORS, _BLOCK_ROWS = 10, 128
-# Neighbours are sought among at most this many rows.
-_MAX_ROWS = 20_000
+# Neighbours are sought among a sample of the rows, which is smaller for more seekers.
+_MIN_ROWS, _MAX_ROWS, _MAX_PAIRS = 2000, 20_000, 10**8
 
 
 def neighbor_votes(points: Cloud, targets: Array, rows: Array, n_classes: int) -> Array:
@@ -16,8 +16,9 @@ def neighbor_votes(points: Cloud, targets: Array, rows: Array, n_classes: int) -
 
     The `points` end in their one-hot `targets`, which are left out of the distance.
     """
+    size = np.clip(_MAX_PAIRS // max(len(rows), 1), _MIN_ROWS, _MAX_ROWS)
     # Shuffled, so that ties do not go to whichever class the data is sorted by.
-    pool = np.random.default_rng(0).permutation(points.size)[:_MAX_ROWS]
+    pool = np.random.default_rng(0).permutation(points.size)[:size]
     others, k = points.take(pool), min(_NEIGHBORS, len(pool) - 1)
     votes = np.zeros((len(rows), n_classes))
     for run in runs(len(rows) if k else 0, _BLOCK_ROWS):
