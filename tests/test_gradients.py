@@ -193,6 +193,16 @@ def test_categorical_naive_bayes_gets_valid_codes():
     assert_array_equal(X[why.indices[:, 0]], X[:9])
 
 
+def test_sentinels_do_not_flatten_the_slopes_of_a_wide_table():
+    X, y = blobs(200, 2, n_features=70)
+    model = GaussianNB().fit(X, y)
+    expected = slopes(model, X, y)[20:, :-1]
+    X[:20, -1] = 999_999
+    found = slopes(model, X, y)[20:, :-1]
+    assert np.linalg.norm(found) > 0.5 * np.linalg.norm(expected)
+    assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.7
+
+
 def test_categorical_naive_bayes_has_a_gradient():
     X = np.random.default_rng(0).integers(2, size=(200, 3))
     y = X[:, 0]

@@ -70,7 +70,7 @@ def _auto_units(
         final = model.estimator
         last_step = final if is_transformer(final) else [None, *model.steps][-1]
         shares_unit |= _is_embedding(last_step)
-        if is_tree_model(final):
+        if is_tree_model(final) and not is_transformer(final):
             return _tree_units(features, inputs, shares_unit)
         shares_unit |= _measures_distance(final)
         shares_unit |= _is_hidden(model, layer, features, inputs)

@@ -15,6 +15,7 @@ from .table import TableEmbedding
 _MIN_STEPS, _MAX_STEPS = 16, 64
 # Step lengths, in typical differences between rows. A tree's must cross its splits.
 _SMOOTH_STEP, _JUMP_STEP, _CATEGORY_STEP = 1 / 8, 1 / 3, 0.6
+_LONGEST_STEP = 10
 # Trees and nearest neighbours give probabilities of exactly zero.
 _PROBA_FLOOR = 1e-3
 _ROWS_PER_CALL = 2**15
@@ -106,7 +107,9 @@ class SmoothedGradients:
         # sparse rows sparse. Doubled, a tree's step flips a 0/1 column.
         points = self.table.encode(inputs)
         start, end = rng.integers(n_rows(inputs), size=(2, _MAX_STEPS))
-        return 2 * dense(points[end] - points[start])
+        steps = dense(points[end] - points[start])
+        # One step to a gross outlier would set the ridge, and flatten every slope.
+        return 2 * np.where(np.abs(steps) > _LONGEST_STEP * spread, 0, steps)
 
     def __call__(self, inputs: Rows, targets: Array | None) -> Gradients:
         proba = self.model.proba(inputs)
