@@ -17,11 +17,11 @@ from .._models.features import gradient_source
 from .._models.gradients import Gradients
 from .._models.units import SCALE_OPTIONS, feature_units
 from .._utils.blocks import rows_that_fit, tiles
-from .._utils.rows import stack
+from .._utils.rows import stack, take
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
-from .._utils.typing import Array, Estimator, Matrix, Rows
+from .._utils.typing import Array, Estimator, Rows
 from .bandwidth import auto_gamma
-from .kernel import Points, SteinKernel
+from .kernel import Points, Scored, SteinKernel
 from .neighbors import break_ties
 
 
@@ -155,7 +155,7 @@ class KSDExplainer(ExampleExplainer):
         self.scale_ = feature_units(
             rows.features, inputs, self._model, self.layer, self.scale, self.gamma
         )
-        self._fit_kernel(rows)
+        self._fit_kernel(rows, inputs)
         return self._end_fit(inputs)
 
     def _check_model(self) -> None:
@@ -172,30 +172,39 @@ class KSDExplainer(ExampleExplainer):
         compute = partial(self._gradients, inputs, targets, "fit")
         return self._cached(compute, "fit", targets)
 
-    def _fit_kernel(self, rows: Gradients) -> None:
+    def _fit_kernel(self, rows: Gradients, inputs: Rows) -> None:
         self._width = rows.features.shape[1]
         self._space = Coordinates(rows.features, self.kernel, self.scale_)
         self._basis, self._to_basis = _rescaled(self._source.basis, self.scale_)
-        z, s, projected = self._coordinates(rows)
+        scored = self._coordinates(rows)
         if self.gamma != "auto":
             self.gamma_ = float(self.gamma)
         else:
-            slopes = s[:, : rows.slopes.shape[1]]
+            slopes = scored.s[:, : rows.slopes.shape[1]]
             steepness = paired_inner(slopes, slopes)
-            self.gamma_ = auto_gamma(z, steepness, rows.proba, rows.targets)
+            self.gamma_ = auto_gamma(
+                scored,
+                steepness,
+                rows.proba,
+                rows.targets,
+                lambda at: self._coordinates(
+                    self._differentiate(take(inputs, at), None)
+                ),
+            )
         self._kernel = SteinKernel(self.kernel, self.gamma_)
-        self._points = self._kernel.points(z, s, projected)
+        self._points = self._kernel.points(*scored)
         self._proba, self._targets = rows.proba, rows.targets
         self.units_ = "Stein kernel"
 
     def _rebuild(self) -> None:
         self.gamma = self.gamma_
-        self._fit_kernel(self._differentiate_training_rows(self._reopen()))
+        inputs = self._reopen()
+        self._fit_kernel(self._differentiate_training_rows(inputs), inputs)
 
     def _gradients(self, inputs: Rows, targets: Array, title: str) -> Gradients:
         return Gradients.join(self._map_rows(self._source, inputs, targets, title))
 
-    def _coordinates(self, rows: Gradients) -> tuple[Matrix, Array, Array | None]:
+    def _coordinates(self, rows: Gradients) -> Scored:
         """Return the points, their scores, and the points in the scores' basis."""
         x, slopes, basis = rows.features, rows.slopes, self._basis
         if x.shape[1] != self._width:
@@ -210,15 +219,18 @@ class KSDExplainer(ExampleExplainer):
         labels = np.hstack([classes, marks])
         z = stack([x, labels], axis=1)
         s = np.hstack([slopes, rows.proba, np.zeros(marks.shape)], dtype=dtype)
-        return (
+        return Scored(
             z,
             s,
             None if basis is None else np.hstack([x @ basis, labels], dtype=dtype),
         )
 
-    def _embed(self, inputs: Rows, targets: Array | None) -> tuple[Array, Points]:
+    def _differentiate(self, inputs: Rows, targets: Array | None) -> Gradients:
         compute = partial(self._source, inputs, targets)
-        rows = self._cached(compute, "gradients", inputs, targets)
+        return self._cached(compute, "gradients", inputs, targets)
+
+    def _embed(self, inputs: Rows, targets: Array | None) -> tuple[Array, Points]:
+        rows = self._differentiate(inputs, targets)
         return rows.targets, self._kernel.points(*self._coordinates(rows))
 
     @property

@@ -26,6 +26,14 @@ from .._kernels import inner, paired_inner, radial, squared_distances
 from .._utils.typing import Array, Matrix
 
 
+class Scored(NamedTuple):
+    """Points and their scores, as `SteinKernel.points` takes them."""
+
+    z: Matrix
+    s: Array
+    projected: Array | None
+
+
 class Points(NamedTuple):
     """What a kernel needs of some points. Each field has one row for each point."""
 
