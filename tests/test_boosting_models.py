@@ -168,6 +168,37 @@ def test_xgboost_settings_are_recovered_after_a_file_lost_them(params, tmp_path)
     assert_allclose(scores(loaded), expected, atol=tolerance * expected.max())
 
 
+def test_a_model_that_was_trained_further_at_another_rate():
+    model = booster("hist", "real", warm_start=True).fit(X, real)
+    model.set_params(max_iter=12, learning_rate=0.05).fit(X, real)
+    ensemble = InfluenceExplainer(model).fit(X, real)._engine._ensemble
+    assert_allclose(
+        [trees[0].rate for trees in ensemble.rounds], [0.25] * 8 + [0.05] * 4, rtol=1e-5
+    )
+    with pytest.warns(UserWarning, match="other labels"):
+        scores(model, y=1000 * real)
+
+
+def test_a_model_that_was_trained_further_on_other_rows():
+    first = booster("xgboost", "real").fit(X, real)
+    model = booster("xgboost", "real").fit(
+        queries, query_labels["real"], xgb_model=first
+    )
+    with pytest.warns(UserWarning, match="trained further"):
+        scores(model, y=real)
+
+
+@pytest.mark.parametrize(
+    ("library", "params"),
+    [("xgboost", {"reg_lambda": 0, "min_child_weight": 0}), ("catboost", {"depth": 2})],
+    ids=str,
+)
+def test_rounding_in_a_perfect_fit_is_not_taken_for_wrong_data(library, params):
+    y = (X[:, 0] > 0).astype(int)
+    found = scores(booster(library, "binary", 250, **params).fit(X, y), y=y)
+    assert np.isfinite(found).all()
+
+
 def test_a_schedule_of_learning_rates():
     rates = [0.5, 0.4, 0.3, 0.25, 0.2, 0.1, 0.1, 0.05]
     schedule = xgboost.callback.LearningRateScheduler(rates)

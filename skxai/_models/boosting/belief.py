@@ -9,6 +9,7 @@ from ..leaf_doubts import Mismatch
 from .ensemble import History
 from .intercepts import reproduces
 from .proof import Evidence, Proof, are_whole
+from .rounds import Tree
 
 if TYPE_CHECKING:
     from .base import BoosterModel
@@ -65,6 +66,12 @@ class Belief:
     def mismatch(self) -> Mismatch | None:
         """Return the likeliest reason why the leaves contradict this, if they do."""
         evidence = self._proof.evidence()
+        if (
+            not evidence.agrees
+            and evidence.is_exact
+            and self._fits_other_rates(evidence)
+        ):
+            return None
         # Leaves that are reproduced exactly outweigh an intercept of unknown origin.
         fits = evidence.agrees and (self._intercept_fits or evidence.is_exact)
         if self._is_weighted and (not fits or self._looks_unweighted()):
@@ -79,6 +86,29 @@ class Belief:
             weights = np.where(trained, self._weights, self._weights[trained].mean())
             return self._other(weights, None).mismatch() or Mismatch.ORDER
         return self._diagnose(evidence)
+
+    def _fits_other_rates(self, evidence: Evidence) -> bool:
+        """Try, and keep if they fit, learning rates that change from round to round.
+
+        A model that was trained further remembers only the last of its rates.
+        """
+        ensemble = self.history.ensemble
+        if False in (evidence.counts, evidence.weights) or len(ensemble.rounds) < 3:
+            return False
+        declared = [trees[0].rate for trees in ensemble.rounds]
+        ensemble.set_rates([self._best_rate(*each) for each in self.history.forwards()])
+        if self._proof.evidence().agrees and self._intercept_fits:
+            return True
+        ensemble.set_rates(declared)
+        return False
+
+    def _best_rate(self, trees: list[Tree], margins: Array) -> float:
+        ensemble = self.history.ensemble
+        steps = ensemble.rule.steps(ensemble.loss, self.history.round(trees, margins))
+        values = np.sum([step.trees[0].values for step in steps], axis=0)
+        ratios = trees[0].values[values != 0] / values[values != 0]
+        rate = np.median(ratios) if len(ratios) else 0
+        return float(rate) if rate > 0 else trees[0].rate
 
     def _looks_unweighted(self) -> bool:
         """Tell whether the stored weights are too regular to come from the given."""

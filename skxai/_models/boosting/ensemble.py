@@ -39,6 +39,12 @@ class Ensemble:
             return targets[None].astype(float)
         return (np.arange(len(self.start))[:, None] == targets).astype(float)
 
+    def set_rates(self, rates: Sequence[float]) -> None:
+        """Give each round a learning rate."""
+        for trees, rate in zip(self.rounds, rates, strict=True):
+            for tree in trees:
+                tree.rate = rate
+
     def add(self, margins: Array, trees: Sequence[Tree], leaves: Array) -> None:
         """Add a round's values to (outputs, rows) `margins`, in place."""
         for tree in trees:

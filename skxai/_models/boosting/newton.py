@@ -5,6 +5,7 @@ v = -G / D, where G = Σ g and D = Σ h + λ. It changes with the log of the row
 weight at the rate -(g + v h) / D, and with its margin at the rate -(g' + v h') / D.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -89,9 +90,11 @@ class Repeated(LeafRule):
         if len(round_.trees) == 1:
             steps = [self._walk_where_needed(loss, round_)]
         else:
-            steps = self._walk(loss, round_, backtracks=False)
-        if self.backtracks and not _reach_stored_values(steps, round_):
-            steps = self._walk(loss, round_, backtracks=True)
+            *_, steps = self._walk(loss, round_, backtracks=False)
+        if self.backtracks and _error(steps, round_) > 1e-3:
+            # Only the stored values tell after which step it stopped.
+            walks = self._walk(loss, round_, backtracks=True)
+            steps = min(walks, key=lambda walk: _error(walk, round_))
         return steps
 
     def _walk_where_needed(self, loss: Loss, round_: Round) -> Step:
@@ -114,14 +117,18 @@ class Repeated(LeafRule):
         rows = np.flatnonzero(~is_settled.take(leaves))
         margins, y, weights = (part[..., rows] for part in round_[2:])
         rest = Round([tree], [leaves[rows]], margins, y, weights)
-        (walked,) = self._walk(loss, rest, backtracks=False)[0].trees
+        *_, (whole,) = self._walk(loss, rest, backtracks=False)
+        (walked,) = whole.trees
         last.by_weight[rows], last.by_margin[rows] = walked.by_weight, walked.by_margin
         optimum = stored + last.values * reciprocal(1 - remainder)
         values = np.where(is_settled, optimum, walked.values)
         scale = np.where(is_settled, -reciprocal(slopes), walked.scale)
         return Step([TreeStep(values, scale, last.by_weight, last.by_margin)])
 
-    def _walk(self, loss: Loss, round_: Round, *, backtracks: bool) -> list[Step]:
+    def _walk(
+        self, loss: Loss, round_: Round, *, backtracks: bool
+    ) -> Iterator[list[Step]]:
+        """Yield the steps so far, after each step."""
         steps: list[Step] = []
         remaining, leaves = self.n_steps, round_.leaves[0]
         while remaining > 0:
@@ -134,11 +141,11 @@ class Repeated(LeafRule):
                 tree._replace(values=length * tree.values, scale=length * tree.scale)
                 for tree in step.trees
             ]
-            steps.append(replace(step, trees=trees))
+            steps = [*steps, replace(step, trees=trees)]
             if len(steps) == 2 and not step.couplings:
                 steps = [_composed(steps[0], steps[1], round_)]
             round_ = round_._replace(margins=round_.margins + length * move)
-        return steps
+            yield steps
 
 
 def _improves(loss: Loss, round_: Round, move: Array) -> bool:
@@ -147,10 +154,11 @@ def _improves(loss: Loss, round_: Round, move: Array) -> bool:
         return bool((change @ round_.weights).sum() < 0)
 
 
-def _reach_stored_values(steps: list[Step], round_: Round) -> bool:
+def _error(steps: list[Step], round_: Round) -> float:
+    """Return how far the steps end from the stored values, relative to those."""
     values = np.sum([[tree.values for tree in step.trees] for step in steps], axis=0)
     stored = np.array([tree.values / tree.rate for tree in round_.trees])
-    return bool(abs(values - stored).max() <= 1e-3 * abs(stored).max())
+    return abs(values - stored).max() / max(abs(stored).max(), 1e-100)
 
 
 def _composed(first: Step, second: Step, round_: Round) -> Step:

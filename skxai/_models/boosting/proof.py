@@ -21,6 +21,8 @@ from .rounds import Round, reciprocal
 _ROUNDING = 1e-4
 # LightGBM bundles sparse columns that hardly overlap, which misroutes a few rows.
 _MISROUTED = 1e-3
+# The share of the first gradients below which the rows count as fitted.
+_FITTED = 0.02
 # The noise of a draw is averaged over this many trees.
 _N_SAMPLED = 12
 
@@ -209,9 +211,17 @@ class Proof:
         history, ensemble = self._history, self._ensemble
         numbers = np.arange(len(ensemble.rounds))[ensemble.provable][choice]
         rounds = islice(history.forwards(), numbers[-1] + 1)
+        least = _FITTED * self._gradient_size(history.start)
         for number, (trees, margins) in enumerate(rounds):
-            if number in numbers:
+            if number not in numbers:
+                continue
+            # Once the rows are all but fitted, the leaves hold mostly rounding.
+            if number == numbers[0] or self._gradient_size(margins) >= least:
                 yield self._errors(history.round(trees, margins), is_late=number > 0)
+
+    def _gradient_size(self, margins: Array) -> float:
+        gradients = self._ensemble.loss.derivatives(margins, self._history.y).gradient
+        return (abs(gradients) @ self._history.weights).sum()
 
     def _errors(self, round_: Round, *, is_late: bool) -> Array:
         ensemble, chance = self._ensemble, self._inclusion
@@ -219,7 +229,7 @@ class Proof:
         for t, tree in enumerate(round_.trees):
             stored, step = tree.values / tree.rate, steps[0].trees[t]
             errors = abs(stored - sum(each.trees[t].values for each in steps))
-            # Rounding builds up, and swamps leaves whose rows are all but fitted.
+            # Rounding builds up over the rounds.
             tolerance = ensemble.rule.tolerance * (100 if is_late else 1)
             errors -= tolerance * abs(stored).max()
             errors -= 1e-6 * abs(round_.margins).mean() / tree.rate
