@@ -93,7 +93,8 @@ class RetrainingExplainer(ExampleExplainer):
         """Return each training row's score for itself, at its own label.
 
         This is the diagonal of ``transform(X_train, y_train)``. It is large for rows
-        that the model had to memorise.
+        that the model had to memorise. For a booster that takes a pass for each row, so
+        beyond about 20,000 rows and 100 trees it is estimated, to about 20%.
 
         Returns
         -------

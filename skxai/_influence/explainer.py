@@ -48,10 +48,12 @@ class InfluenceExplainer(RetrainingExplainer):
     """Explain predictions by what would change without each training row.
 
     For linear and kernel models a score is one Newton step of the refit [1]_, in the
-    model's own units. For tree models it goes through the leaves, with the splits
-    held fixed [2]_. For neural networks it is the query's gradient, times an inverse
-    curvature, times the row's. `units_` says what a score measures: by default a
-    large net gives up real units for a better ranking.
+    model's own units. For boosters it is the derivative by the row's weight with the
+    splits held fixed [2]_. Real refits move the splits too, and move about 3 times as
+    far. For forests it is the row's share of the prediction. For neural networks it is
+    the query's gradient, times an inverse curvature, times the row's. `units_` says
+    what a score measures: by default a large net gives up real units for a better
+    ranking.
 
     Parameters
     ----------
@@ -77,8 +79,9 @@ class InfluenceExplainer(RetrainingExplainer):
     damping : float or "auto", default="auto"
         Added to the curvature's diagonal, as a multiple of its mean. Under
         ``"kfac"`` it applies to the inputs' factor, and 100 times over to the other.
-        ``"auto"`` is 0 for a convex model and 2 for a net, or under ``"kfac"`` 0.2
-        for dense layers and 0.03 for layers shared over pixels or tokens.
+        ``"auto"`` is 0 for a convex model or a booster and 2 for a net, or under
+        ``"kfac"`` 0.2 for dense layers and 0.03 for layers shared over pixels or
+        tokens. About 1 ranks a booster's rows better. Forests ignore it.
     layers : str or sequence of str, optional
         A net's layers, or modules above them, whose parameters are used. ``"last"``
         is the last one to run. By default, all that are trainable.
@@ -125,8 +128,8 @@ class InfluenceExplainer(RetrainingExplainer):
     ----------
     .. [1] P. W. Koh and P. Liang, "Understanding Black-box Predictions via Influence
        Functions", ICML 2017.
-    .. [2] J. Brophy, Z. Hammoudeh and D. Lowd, "Adapting and Evaluating
-       Influence-Estimation Methods for Gradient-Boosted Decision Trees", JMLR 2023.
+    .. [2] B. Sharchilev, Y. Ustinovskiy, P. Serdyukov and M. de Rijke, "Finding
+       Influential Training Samples for Gradient Boosted Decision Trees", ICML 2018.
 
     Examples
     --------

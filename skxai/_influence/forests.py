@@ -26,7 +26,6 @@ from .engine import Engine
 _REGION_ROWS = 32
 # A label is judged by the smallest node around it that holds this many rows.
 _NEIGHBOURS = 8
-_TINY = 1e-300
 
 
 class ForestEngine(Engine):
@@ -49,7 +48,7 @@ class ForestEngine(Engine):
             for tree in forest.trees
         ]
         self._starts = np.cumsum([0, *(len(tree.counts) for tree in forest.trees)])
-        self._by_node = self._row_terms().T.tocsr()
+        self._by_node = self._row_terms()
 
         quantity = "probability" if model.is_classifier else "prediction"
         self.units = f"share of the {quantity} above its mean"
@@ -66,12 +65,13 @@ class ForestEngine(Engine):
     def _spread(self, nodes: Array, values: Array) -> Matrix:
         """Put (trees, 2, rows) values in a sparse (rows, all nodes) matrix."""
         values[:, 1] *= nodes[:, 0] != nodes[:, 1]  # a large leaf is its own region
-        columns = (nodes + self._starts[:-1, None, None]).reshape(-1, nodes.shape[2]).T
+        columns = (nodes + self._starts[:-1, None, None]).astype(np.int32)
+        columns = columns.reshape(-1, nodes.shape[2]).T
         matrix = sparse.csr_array(
             (
                 values.reshape(-1, len(columns)).T.ravel(),
                 columns.ravel(),
-                np.arange(0, columns.size + 1, columns.shape[1]),
+                np.arange(0, columns.size + 1, columns.shape[1], dtype=np.int32),
             ),
             (len(columns), self._starts[-1]),
         )
@@ -79,51 +79,62 @@ class ForestEngine(Engine):
         return matrix
 
     def _row_terms(self) -> Matrix:
-        """Return each row's share of its nodes, and for a regressor its whole terms."""
+        """Return (all nodes, rows) shares, or for a regressor the whole terms."""
         forest = self._forest
-        nodes = self._nodes(forest.leaves)
-        terms = np.empty(nodes.shape)
-        for t, (tree, weights) in enumerate(
-            zip(forest.trees, forest.weights, strict=True)
-        ):
-            for level, own in enumerate(nodes[t]):
-                terms[t, level] = weights / (np.bincount(own, weights)[own] + _TINY)
-            if not self._model.is_classifier:
-                above = self._mean[0], tree.values[nodes[t, 0], 0]
-                for own, shares, baseline in zip(
-                    nodes[t], terms[t], above, strict=True
-                ):
-                    shares *= self._labels(tree, own, shares) - baseline
-        return self._spread(nodes, terms / len(forest.trees))
+        entries = [
+            (
+                terms / len(forest.trees),
+                (start + nodes).astype(np.int32),
+                rows.astype(np.int32),
+            )
+            for t, start in enumerate(self._starts[:-1])
+            for terms, nodes, rows in self._tree_terms(t)
+        ]
+        terms, nodes, rows = map(np.concatenate, zip(*entries, strict=True))
+        shape = self._starts[-1], len(self._targets)
+        return sparse.coo_array((terms, (nodes, rows)), shape).tocsr()
 
-    def _labels(self, tree: Nodes, nodes: Array, shares: Array) -> Array:
-        """Return labels whose mean in each node is that node's value."""
+    def _tree_terms(self, t: int) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield terms with their nodes and rows, for a tree's regions and leaves."""
+        tree, weights = self._forest.trees[t], self._forest.weights[t]
+        rows = np.flatnonzero(weights > 0)
+        leaves = self._forest.leaves[t].take(rows)
+        regions = self._regions[t].take(leaves)
+        inner = np.flatnonzero(leaves != regions)
+        for nodes, own, baselines in [
+            (regions, rows, self._mean[0]),
+            (leaves[inner], rows[inner], tree.values[regions[inner], 0]),
+        ]:
+            terms = weights[own] / np.bincount(nodes, weights[own])[nodes]
+            if not self._model.is_classifier:
+                terms *= (
+                    self._labels(tree, nodes, self._targets[own], terms) - baselines
+                )
+            yield terms, nodes, own
+
+    def _labels(self, tree: Nodes, nodes: Array, y: Array, shares: Array) -> Array:
+        """Return labels like `y` whose mean in each node is that node's value."""
         if not (self._forest.holds_medians or self._forest.is_constrained):
-            return self._targets
+            return y
         values = tree.values[nodes, 0]
-        deviations = self._targets - values
-        if (
-            self._forest.holds_medians
-        ):  # which a far label moves no more than a near one
+        deviations = y - values
+        if self._forest.holds_medians:
+            # A far label moves a median no more than a near one does.
             limits = np.bincount(nodes, shares * abs(deviations))[nodes]
             deviations = deviations.clip(-limits, limits)
         return values + deviations - np.bincount(nodes, shares * deviations)[nodes]
 
-    def _baselines(self, nodes: Array, classes: Array) -> Array:
-        """Return what a class's indicator is measured from, in each of `nodes`."""
-        baselines = np.empty(nodes.shape)
-        baselines[:, 0] = self._mean[classes]
-        for t, tree in enumerate(self._forest.trees):
-            baselines[t, 1] = tree.values[nodes[t, 0], classes]
+    def _offsets(self, nodes: Array, classes: Array) -> Array:
+        """Return how far above a class's mean the baseline of each of `nodes` lies."""
+        pairs = zip(self._forest.trees, nodes, strict=True)
+        values = np.array([tree.values[own, classes] for tree, own in pairs])
+        offsets = np.zeros(nodes.shape)
+        offsets[:, 1] = values[:, 0] - self._mean[classes]
         if self._forest.is_constrained:
             # Whatever the constraint added to a node is shared by all its rows.
-            stored = [
-                tree.values[own, classes]
-                for tree, own in zip(self._forest.trees, nodes, strict=True)
-            ]
             means = self._by_node @ self._truth * len(nodes)
-            baselines += means[nodes + self._starts[:-1, None, None], classes] - stored
-        return baselines
+            offsets += means[nodes + self._starts[:-1, None, None], classes] - values
+        return offsets
 
     def _shares(
         self, leaves: Array, columns: Array, pooling: Array | None = None
@@ -139,10 +150,9 @@ class ForestEngine(Engine):
 
         shares = sums(np.ones(nodes.shape))
         if self._model.is_classifier:
-            shares *= self._targets == (
-                columns[:, None] if pooling is None else columns[0]
-            )
-            shares -= sums(self._baselines(nodes, columns))
+            classes = columns[:, None] if pooling is None else columns[0]
+            shares *= (self._targets == classes) - self._mean[classes]
+            shares -= sums(self._offsets(nodes, columns))
         return shares
 
     def _outputs(self, leaves: Array) -> Array:
@@ -175,9 +185,9 @@ class ForestEngine(Engine):
     def self_influence(self) -> Array:
         leaves, terms = self._forest.leaves, self._by_node.T
         if self._model.is_classifier:
-            nodes = self._nodes(leaves)
+            nodes, lifts = self._nodes(leaves), 1 - self._mean[self._targets]
             terms = terms * self._spread(
-                nodes, 1 - self._baselines(nodes, self._targets)
+                nodes, lifts - self._offsets(nodes, self._targets)
             )
         return self._on_target(terms.sum(axis=1)[:, None], leaves, self._targets)[:, 0]
 

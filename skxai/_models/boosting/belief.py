@@ -54,6 +54,7 @@ class Belief:
 
         candidates = model.intercepts(self.history, targets, weights * kept)
         found = [each for each in candidates if reproduces(each, ensemble.start)]
+        found.sort(key=lambda each: abs(each.values - ensemble.start).max())
         if trained is None:
             found = candidates
         self.intercept = found[0].by_weight if found else None

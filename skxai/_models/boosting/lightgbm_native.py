@@ -1,6 +1,8 @@
 """Calling and retraining a `lightgbm.Booster`."""
 
 import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from ..._utils.typing import Array, Rows
@@ -44,7 +46,11 @@ class LightGBMBooster:
     ) -> Self:
         import lightgbm
 
-        params = self.booster.params | {
+        # Before version 4.7, only a booster read from a file gets its parameters back.
+        with TemporaryDirectory() as folder:
+            self.booster.save_model(path := Path(folder, "model.txt"), num_iteration=1)
+            stored = lightgbm.Booster(model_file=path).params
+        params = stored | {
             "num_iterations": self.booster.current_iteration(),
             "early_stopping_round": 0,
             "verbosity": -1,

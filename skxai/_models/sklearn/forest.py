@@ -85,8 +85,13 @@ class ForestModel(Model):
         return getattr(self.estimator, "estimators_", [self.estimator])
 
     def _apply(self, inputs: Rows) -> Array:
-        leaves = self.estimator.apply(inputs).reshape(-1, len(self._parts))
-        return np.ascontiguousarray(leaves.T)
+        estimator, parts = self.estimator, self._parts
+        if getattr(estimator, "n_jobs", 0) is not None:  # one tree, or its own threads
+            leaves = estimator.apply(inputs).reshape(-1, len(parts))
+            return np.ascontiguousarray(leaves.T)
+        # A forest's `apply` spends longer on dispatching a tree than on walking it.
+        X = estimator._validate_X_predict(inputs)
+        return np.array([part.tree_.apply(X) for part in parts])
 
     def forest(self, training: Training) -> Forest:
         """Describe the trees, and check the training rows against their nodes."""
