@@ -50,6 +50,19 @@ def test_scores_are_derivatives_of_the_recomputed_leaves(recipe):
     assert explainer.units_.endswith(", with the splits held fixed")
 
 
+@pytest.mark.parametrize(
+    "recipe", [r for r in RECIPES if r.kind == "multiclass" and not r.params], ids=str
+)
+def test_an_intercept_of_zero_from_balanced_classes_still_follows_the_rows(recipe):
+    rows, ones = X[:300], np.ones(300)
+    y = np.argsort(np.argsort(labels["real"][:300])) // 100
+    model = recipe.model().fit(rows, y)
+    scores = InfluenceExplainer(model).fit(rows, y).transform(queries, [1] * 6)
+    asked = queries, np.ones(6, int), [0, 1, 2]
+    _, slopes = recipe.finite_differences(model, rows, y, ones, *asked)
+    assert_allclose(scores[:, :3], slopes, atol=1e-6)
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_scores_of_the_loss_follow_by_the_chain_rule(library):
     model = booster(library, "multiclass").fit(X, labels["multiclass"])

@@ -112,6 +112,21 @@ def test_right_training_data_passes(library, kind, params):
     assert found.any()
 
 
+@pytest.mark.parametrize(
+    "params", [BAGGING, {"monotone_constraints": [1, -1, 1, 0, 0]}], ids=str
+)
+def test_a_weak_fit_to_few_rows_passes(params):
+    for seed in range(8):
+        rows, _, own = table(50, seed)
+        noise = np.random.default_rng(seed + 100).normal(size=50)
+        model = booster("lightgbm", "real", **params).fit(
+            rows, noise, sample_weight=own
+        )
+        assert np.isfinite(
+            InfluenceExplainer(model).fit(rows, noise, own).transform(rows)
+        ).all()
+
+
 def test_the_order_of_the_rows_matters_only_to_a_validation_split():
     order = np.random.default_rng(0).permutation(len(X))
     model = booster("hist", "binary").fit(X, binary)

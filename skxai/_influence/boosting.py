@@ -109,17 +109,12 @@ class BoostingEngine(Engine):
             )
         # The other rows undo much the same share of every row's own effect.
         direct = (directions * sum(own_effects(self._booster))).sum(axis=0)
+        # The sample favours the large effects, as a sum of them would.
         order = np.argsort(abs(direct))
-        sample = order[
-            np.searchsorted(
-                abs(direct[order]).cumsum(),
-                abs(direct).sum() * np.linspace(0.02, 0.98, 32),
-            )
-        ]
-        total = abs(direct[sample]).sum()
-        return direct * (
-            exact(sample) @ np.sign(direct[sample]) / total if total else 1
-        )
+        totals = abs(direct[order]).cumsum()
+        sample = order[totals.searchsorted(totals[-1] * np.linspace(0.02, 0.98, 32))]
+        found = exact(sample) @ np.sign(direct[sample])
+        return direct * found / (abs(direct[sample]).sum() or 1)
 
     def outputs(self, inputs: Rows) -> Array:
         return self._ensemble.margins(*self._booster.run(inputs)).T

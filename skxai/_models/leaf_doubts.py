@@ -7,7 +7,7 @@ _PASS_ROWS = (
     "passes folds, so give it an unfitted model."
 )
 _PASS_WEIGHTS = "Pass fit the sample_weight that it was trained with."
-_OFFSETS = "An offset given in training, such as base_margin, has this effect too."
+_OFFSETS = "A custom objective, or an offset such as base_margin, has this effect too."
 
 
 class Mismatch(Enum):

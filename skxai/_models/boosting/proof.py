@@ -71,6 +71,18 @@ class Proof:
 
     def beats_chance(self, deviations: float = 3) -> bool:
         """Tell whether the trees fit the labels better than shuffled ones."""
+        return self._lowers_loss() or self._correlates(deviations)
+
+    def _lowers_loss(self) -> bool:
+        """Tell whether the margins beat their mean, as even a weak fit's should."""
+        history, loss = self._history, self._ensemble.loss
+        mean = np.average(history.end, axis=1, weights=history.weights)[:, None]
+        # Only the share of the fit that came from drawn rows can be relied on.
+        margins = mean + self._inclusion.max() * (history.end - mean)
+        change = loss(margins, history.y) - loss(mean, history.y)
+        return bool((change @ history.weights).sum() < 0)
+
+    def _correlates(self, deviations: float) -> bool:
         history = self._history
         rows = np.flatnonzero(history.weights)
         rows = rows[spaced(len(rows), 20_000)]
@@ -204,7 +216,10 @@ class Proof:
         # The splits were chosen where a draw stood out, which inflates its noise. With
         # few rows left out, that noise also has a long tail.
         limit = (4 + 20 * missed.max()) * (1 + 15 / missed.sum())
-        return bool(weights @ errors**2 <= limit * (weights @ variances))
+        is_close = weights @ errors**2 <= limit * (weights @ variances)
+        # So has that of a leaf around an outlier, which alone is no evidence.
+        is_rare = weights @ (errors**2 > limit * variances) <= 0.1 * weights.sum()
+        return bool(is_close or is_rare)
 
     def _compare(self, choice: slice | Array) -> Iterator[Array]:
         """Yield some provable rounds' leaf weights, errors and sampling variances."""

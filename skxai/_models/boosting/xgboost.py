@@ -168,8 +168,8 @@ class XGBoostModel(BoosterModel):
             self._number("lambda"),
             self._number("alpha"),
         )
-        loss, rule = self._objective(declared.l1)
-        nodes, is_newton = list(self._nodes.values()), isinstance(rule, Newton)
+        is_newton = isinstance(self._objective(declared.l1)[1], Newton)
+        nodes = list(self._nodes.values())
         rates, (_, l2, l1), is_bounded = recover(
             nodes, declared, self._number("max_delta_step"), refitted=not is_newton
         )
@@ -221,9 +221,9 @@ class XGBoostModel(BoosterModel):
         rows = loss, history.y, history.weights
         if isinstance(loss, losses.Pinball):
             return [from_quantile(*rows, loss.quantile, start)]
-        # The rule depends on the objective, the version and `scale_pos_weight`.
-        mean = from_mean(*rows)
-        found = [mean, from_newton_step(*rows), from_mean(loss, history.y, weights)]
         if isinstance(loss, losses.Softmax):
-            return [centred(mean), *found] if np.ptp(start) else []
-        return [*found, from_mean(losses.SquaredError(), history.y, history.weights)]
+            # Before version 3.1 it starts every class from one constant.
+            return [centred(from_mean(*rows))] * ("," in self._settings["base_score"])
+        # The rule depends on the objective, the version and `scale_pos_weight`.
+        unscaled = from_mean(loss, history.y, weights)
+        return [from_mean(*rows), from_newton_step(*rows), unscaled]
