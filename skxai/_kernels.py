@@ -31,20 +31,25 @@ def paired_inner(A: Matrix, B: Matrix) -> Array:
     return np.einsum("ij,ij->i", A, B)
 
 
-def squared_distances(products: Array, left_norms: Array, right_norms: Array) -> Array:
+def squared_distances(
+    products: Array, left_norms: Array, right_norms: Array, out: Array | None = None
+) -> Array:
     """Turn dot products and squared norms into squared distances."""
-    distances = products * -2
+    distances = np.multiply(products, -2, out=out)
     distances += left_norms[:, None]
     distances += right_norms
     return np.maximum(distances, 0, out=distances)
 
 
-def radial(kernel: str, distances: Array, gamma: float) -> Array:
+def radial(
+    kernel: str, distances: Array, gamma: float, out: Array | None = None
+) -> Array:
     """Evaluate the ``"rbf"`` or ``"imq"`` kernel at squared distances."""
+    values = np.multiply(distances, -gamma, out=out)
     if kernel == "rbf":
-        exponent = distances * -gamma
-        return np.exp(exponent, out=exponent)
-    return 1 / np.sqrt(1 + gamma * distances)
+        return np.exp(values, out=values)
+    np.sqrt(np.subtract(1, values, out=values), out=values)
+    return np.reciprocal(values, out=values)
 
 
 def _center(X: Array) -> Array:
@@ -142,7 +147,8 @@ class Cloud(NamedTuple):
 
     def distances(self, other: "Cloud") -> Array:
         """Return the squared distance from each point to each of `other`."""
-        return squared_distances(inner(self.X, other.X), self.norms, other.norms)
+        products = inner(self.X, other.X)
+        return squared_distances(products, self.norms, other.norms, out=products)
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,8 @@ class Kernel:
         """Return the kernel between each of `a` and each of `b`."""
         if self.name == "linear":
             return inner(a.X, b.X)
-        return radial(self.name, a.distances(b), self.gamma)
+        distances = a.distances(b)
+        return radial(self.name, distances, self.gamma, out=distances)
 
     def diagonal(self, a: Cloud) -> Array:
         """Return the kernel between each point and itself."""

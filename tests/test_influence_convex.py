@@ -1,7 +1,10 @@
 """Influence for linear and kernel models, against real refits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+import refits
 from helpers import blobs
 from numpy.testing import assert_allclose
 from scipy import sparse
@@ -11,10 +14,11 @@ from sklearn.base import clone, is_classifier
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import log_loss, mean_tweedie_deviance, roc_auc_score
 from sklearn.model_selection import GridSearchCV
+from sklearn.naive_bayes import ComplementNB, MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import SVC, SVR, LinearSVC, LinearSVR
 
 from skxai import InfluenceExplainer
 
@@ -103,17 +107,28 @@ CASES = [
     (logistic(fit_intercept=False), 3, 0.08),
     (LinearSVC(C=0.1, **WEIGHTED, **TIGHT), 2, 0.15),
     (LinearSVC(C=0.1, **WEIGHTED, **TIGHT), 3, 0.15),
-    (LinearSVC(C=0.1, loss="hinge", random_state=0, **TIGHT), 2, 0.6),
+    (LinearSVC(C=0.1, loss="hinge", random_state=0, **TIGHT), 2, 0.1),
     (lm.SGDClassifier("log_loss", **SGD, **WEIGHTED), 2, 0.05),
     (lm.SGDClassifier("log_loss", **SGD, **WEIGHTED), 3, 0.05),
     (lm.SGDClassifier("modified_huber", **SGD), 2, 0.15),
-    (lm.SGDClassifier("hinge", **SGD), 2, 0.6),
+    (lm.SGDClassifier("hinge", **SGD), 2, 0.15),
     (lm.SGDRegressor(learning_rate="optimal", **SGD | {"alpha": 1}), 0, 0.05),
     (lm.SGDRegressor("huber", epsilon=0.5, learning_rate="optimal", **SGD), 0, 0.15),
     (KernelRidge(alpha=0.5, kernel="rbf"), 0, 1e-8),
     (KernelRidge(alpha=0.5, kernel="poly", degree=2), 0, 1e-8),
-    (SVC(gamma=0.1, tol=1e-8, **WEIGHTED), 2, 0.4),
-    (SVC(gamma=0.1, tol=1e-8), 3, 0.4),
+    (SVC(gamma=0.1, tol=1e-8, **WEIGHTED), 2, 0.05),
+    (SVC(gamma=0.1, tol=1e-8), 3, 0.2),
+    (SVR(gamma=0.1, tol=1e-8), 0, 0.1),
+    (SVR(kernel="linear", C=10, tol=1e-6), 0, 0.1),
+    (LinearSVR(random_state=0, **TIGHT), 0, 0.1),
+    (
+        LinearSVR(epsilon=0.2, C=0.1, intercept_scaling=3, random_state=0, **TIGHT),
+        0,
+        0.1,
+    ),
+    (LinearSVR(loss="squared_epsilon_insensitive", epsilon=0.1, **TIGHT), 0, 0.1),
+    (lm.HuberRegressor(), 0, 0.1),
+    (lm.HuberRegressor(epsilon=2, alpha=20, fit_intercept=False), 0, 0.15),
 ]
 
 
@@ -437,3 +452,101 @@ def test_a_hinge_with_no_row_on_its_margin_keeps_its_scale():
     model = lm.SGDClassifier(random_state=0).fit(10 * X, y)
     scores = InfluenceExplainer(model).fit(10 * X, y).transform(10 * X)
     assert np.abs(scores).max() < 100 * np.abs(model.decision_function(10 * X)).max()
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e4])
+def test_a_tube_loss_is_refitted_in_any_units(unit):
+    X, y, _, queries = data()
+    svr = LinearSVR(
+        C=unit, epsilon=unit / 10, tol=unit / 1e7, max_iter=10**6, random_state=0
+    )
+    assert refits.refit_error(svr, X, unit * y, queries) < 0.1
+
+
+def test_a_hinge_with_rare_large_features_and_with_wide_rows():
+    X, y, _, queries = data(2, n=1500, width=20)
+    X[:, 3:] = np.where(np.abs(X[:, 3:]) > 2.3, X[:, 3:] ** 3, 0)
+    svc = LinearSVC(loss="hinge", C=0.1, tol=1e-6, max_iter=10**6, random_state=0)
+    assert refits.refit_error(svc, X, y, queries) < 0.15
+    assert refits.refit_error(svc, *refits.table(2, n=100, width=200)) < 0.05
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        MultinomialNB(),
+        MultinomialNB(alpha=np.linspace(0.01, 2, 6), fit_prior=False),
+        MultinomialNB(class_prior=[0.2, 0.3, 0.5]),
+        ComplementNB(alpha=0.1),
+        ComplementNB(norm=True),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_naive_bayes_is_exact(estimator, container):
+    X, y, weights, queries = data(3, n=60)
+    X, queries = (container(np.floor(np.exp(A))) for A in (X, queries))
+    assert refits.refit_error(estimator, X, y, queries, weights) < 1e-9
+    explainer = InfluenceExplainer(estimator).fit(X, y, weights)
+    assert_allclose(explainer.self_influence(), explainer.transform(X, y).diagonal())
+    for rows in (X, np.roll(y, 1), weights), (X, y), (X[:50], y[:50], weights[:50]):
+        with pytest.warns(UserWarning, match="counts of .* are not of these rows"):
+            InfluenceExplainer(explainer.estimator_).fit(*rows)
+
+
+@pytest.mark.parametrize(
+    ("n_classes", "width", "solver"),
+    [(100, 110, "auto"), (65, 160, "auto"), (80, 30, "cg")],
+)
+def test_many_classes(n_classes, width, solver):
+    rng = np.random.default_rng(0)
+    y = np.arange(n_classes * 5 + 3) % n_classes
+    X = rng.normal(size=(n_classes, width))[y] + rng.normal(size=(len(y), width))
+    X, y, queries = X[3:], y[3:], X[:3]
+    model = logistic(C=0.1, tol=1e-8)
+    explainer = InfluenceExplainer(model, solver=solver).fit(X, y)
+    refit = partial(without, model, X, y, np.ones(len(y)))
+    assert refits.relative_error(explainer, queries, refit, n_rows=4) < 0.15
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_the_exact_forms_of_a_softmax_agree(fit_intercept):
+    X, y, weights, queries = data(12, n=80, width=20)
+    model = logistic(fit_intercept=fit_intercept).fit(X, y, weights)
+    blockwise = InfluenceExplainer(model).fit(X, y, weights)
+    primal = InfluenceExplainer(model).fit(
+        np.tile(X, (4, 1)), np.tile(y, 4), np.append(weights, np.full(240, 1e-30))
+    )
+    assert len({type(e._engine._parts[0].inverse) for e in (blockwise, primal)}) == 2
+    expected = primal.transform(queries)[:, :80]
+    assert_allclose(blockwise.transform(queries), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("n_dropped", [0, 1])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        lm.LinearRegression(),
+        lm.LinearRegression(fit_intercept=False),
+        lm.Ridge(1e-9),
+        lm.Lasso(0.01, **TIGHT),
+        lm.PoissonRegressor(alpha=0, **TIGHT),
+    ],
+    ids=str,
+)
+def test_a_row_alone_in_its_category(estimator, n_dropped):
+    X, y, *_ = data(n=201, width=3)
+    category = np.append(np.arange(200) % 4, 4)
+    X, y = np.hstack([X, np.eye(5)[category, n_dropped:]]), y + category
+    y[-1] += 50
+    unseen = np.where(np.arange(X.shape[1]) < 3, X[0], 0)
+    assert refits.refit_error(estimator, X, y, np.vstack([X[-3:], unseen])) < 0.01
+    explainer = InfluenceExplainer(estimator).fit(X, y)
+    assert explainer.transform(X[-1:])[0, -1] > 45
+    assert explainer.mislabel_scores().argmax() == 200
+
+
+def test_a_gross_outlier_is_not_taken_for_a_row_alone():
+    X, y, _, queries = data()
+    X[3, 0] = 1e7
+    assert refits.refit_error(lm.LinearRegression(), X, y, queries) < 1e-5

@@ -46,7 +46,10 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     def _score_tiles(
         self, inputs: Rows, targets: Array | None
     ) -> tuple[Array, Iterable[Array]]:
-        """Return the targets explained, and their scores for runs of training rows."""
+        """Return the targets explained, and their scores for runs of training rows.
+
+        Each tile may overwrite the one before.
+        """
 
     @property
     @abstractmethod
@@ -222,7 +225,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         for tile in tiles:
             highest.update(tile)
             if self._has_opposing:
-                lowest.update(-tile)
+                lowest.update(np.negative(tile, out=tile))
         fields = {
             "labels": targets,
             "indices": highest.indices,

@@ -18,16 +18,17 @@ from .._models.copying import (
     check_trainable,
     is_fitted,
     is_function,
+    is_same_model,
     portable,
     snapshot,
     thaw,
 )
-from .._utils.allocator import reuse_freed_memory
 from .._utils.blocks import check_fits
 from .._utils.cache import cached, key_of
+from .._utils.checksum import checksum
 from .._utils.parallel import map_blocks
 from .._utils.pickling import Storable, with_attributes
-from .._utils.rows import as_rows, glimpse, is_dataset, n_rows, not_empty
+from .._utils.rows import as_rows, is_dataset, n_rows, not_empty
 from .._utils.sklearn_private import HasMethods, Interval
 from .._utils.typing import Estimator, Rows
 
@@ -119,7 +120,7 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         return twin
 
     def _dump(self) -> dict[str, Any]:
-        if self.__sklearn_is_fitted__() and glimpse(self.X_train_) != self._glimpse:
+        if self.__sklearn_is_fitted__() and checksum(self.X_train_) != self._checksum:
             raise ValueError(
                 "The rows given to fit have since been changed in place, so a saved "
                 "explainer would load with other results. Call fit again."
@@ -129,6 +130,14 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
             for name, value in vars(self).items()
             if not name.startswith("_") or name in _STORED
         }
+        for name in (
+            state.keys() & {*_MODEL_PARAMETERS} if self.__sklearn_is_fitted__() else ()
+        ):
+            # The private copy stands for the user's model, unless that has changed.
+            if is_same_model(state[name], state[f"{name}_"]):
+                state[f"_{name}_is_frozen"] = isinstance(
+                    state.pop(name), FrozenEstimator
+                )
         models = state.keys() & {*_MODEL_PARAMETERS, "estimator_", "copies_"}
         return state | {name: portable(state[name]) for name in models}
 
@@ -140,14 +149,17 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
         return new
 
     def _load(self, state: dict[str, Any]) -> None:
-        reuse_freed_memory()
+        for name in _MODEL_PARAMETERS:
+            if (is_frozen := state.pop(f"_{name}_is_frozen", None)) is not None:
+                model = snapshot(state[f"{name}_"])
+                state[name] = FrozenEstimator(model) if is_frozen else model
         with_attributes(self, state)
         if self.__sklearn_is_fitted__():
             # `set_params` may have followed `fit`, and the cache may be out of reach.
             quiet = {"memory": None, "n_jobs": 1, "verbose": 0}
             params = self.get_params(deep=False)
             with_attributes(self, self._fitted_params | quiet)
-            self._glimpse = glimpse(self.X_train_)
+            self._checksum = checksum(self.X_train_)
             self._rebuild()
             with_attributes(self, params)
             self._identify_model()
@@ -170,7 +182,6 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
 
     def _fit_model(self, X: Rows, y: Rows, **fit_params: Any) -> None:
         """Set `estimator_` to a private copy of the model, trained if it was not."""
-        reuse_freed_memory()
         self._is_fitted = False
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         self._fitted_params = {
@@ -195,7 +206,7 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
     def _keep_rows(self, X: Rows) -> None:
         """Set `X_train_` without copying data. A frame's later columns stay out."""
         self.X_train_ = X.copy(deep=False) if hasattr(X, "iloc") else X
-        self._glimpse = glimpse(X)
+        self._checksum = checksum(X)
 
     def _adapt(self, X: Rows) -> Rows:
         """Set `_model`, and return `X` as its last step gets it."""

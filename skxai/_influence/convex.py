@@ -8,7 +8,7 @@ import numpy as np
 from .._models import Model
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
-from .._utils.blocks import check_fits, tiles
+from .._utils.blocks import Buffers, check_fits, tiles
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine
 from .hessian import apply
@@ -118,13 +118,14 @@ class ConvexEngine(Engine):
             if len(queries := np.flatnonzero(directions[:, columns].any(axis=1))):
                 responses = part.responses(x[queries], -directions[queries, columns])
                 involved.append((part, queries, np.ascontiguousarray(responses)))
+        matmul = Buffers().matmul("steps")
         for rows in tiles(len(self._targets), len(explained)):
             if len(involved) == 1 and len(involved[0][1]) == len(explained):
-                scores = involved[0][0].steps(involved[0][2], rows)
+                scores = involved[0][0].steps(involved[0][2], rows, matmul)
             else:
                 scores = np.zeros((len(explained), rows.stop - rows.start))
                 for part, queries, responses in involved:
-                    scores[queries] += part.steps(responses, rows)
+                    scores[queries] += part.steps(responses, rows, matmul)
             yield self._through_link(explained[:, None], scores)
 
     def _through_link(self, explained: Array, drop: Array) -> Array:

@@ -18,7 +18,7 @@ from .._models.losses import Hinge
 from .._models.objective import Objective
 from .._utils.blocks import runs
 from .._utils.rows import dense
-from .._utils.typing import Array, Matrix
+from .._utils.typing import Array, Matmul, Matrix
 from .hessian import InverseHessian, apply
 from .hinge import HingeRefits
 
@@ -105,10 +105,11 @@ class Removals:
             steps += self.penalty_step * self.shares[rows]
         return steps
 
-    def steps(self, responses: Array, rows: slice) -> Array:
+    def steps(self, responses: Array, rows: slice, matmul: Matmul = np.matmul) -> Array:
         """Return how far removing each of `rows` moves those quantities."""
         width, n_outputs, m = responses.shape
-        products = inner(responses.reshape(width, -1).T, self.objective.design[rows])
+        flat = responses.reshape(width, -1).T
+        products = inner(flat, self.objective.design[rows], matmul)
         if n_outputs == 1:
             products *= self.forces[rows, 0]
         else:

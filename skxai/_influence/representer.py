@@ -14,7 +14,7 @@ from .._models.layers import Network
 from .._models.links import log_odds
 from .._models.losses import Loss, Softmax, Squared
 from .._models.training import Training
-from .._utils.blocks import tiles
+from .._utils.blocks import Buffers, tiles
 from .._utils.rows import stack
 from .._utils.sklearn_private import Interval, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
@@ -114,10 +114,15 @@ class RepresenterEngine(Engine):
         columns = (
             targets if self._is_classifier else np.zeros(len(targets), dtype=np.intp)
         )
-        return targets, (
-            inner(queries, self._features[rows]) * self.values[rows].T[columns]
-            for rows in tiles(len(self.values), len(targets))
-        )
+        return targets, self._tiles(queries, columns)
+
+    def _tiles(self, queries: Matrix, columns: Array) -> Iterator[Array]:
+        buffers = Buffers()
+        for rows in tiles(len(self.values), len(columns)):
+            tile = inner(queries, self._features[rows], buffers.matmul("products"))
+            values = buffers("values", tile.shape, tile.dtype)
+            tile *= self.values[rows].T.take(columns, axis=0, out=values, mode="wrap")
+            yield tile
 
     def outputs(self, inputs: Rows) -> Array:
         return _last_layer(self._net, inputs)[0] @ self.coef

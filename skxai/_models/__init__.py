@@ -29,6 +29,8 @@ _ADAPTERS = {
         "sklearn.forest:ForestModel",
         "boosting.sklearn:GradientBoostingModel",
         "boosting.sklearn:HistGradientBoostingModel",
+        "sklearn.unsupervised:ClusterModel",
+        "sklearn.unsupervised:OutlierModel",
         "compose.thresholds:ThresholdModel",
         "compose.calibration:CalibratedModel",
         "compose.ensembles:VotingModel",

@@ -9,11 +9,11 @@ import joblib
 import numpy as np
 from scipy import sparse
 from scipy.special import softmax
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_regressor
 from sklearn.utils.validation import validate_data
 
 from .._utils.blocks import rows_that_fit
-from .._utils.pickling import digest
+from .._utils.digest import digest
 from .._utils.rows import as_rows, dense, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .compose.pipeline import ChooseOutput
@@ -113,9 +113,10 @@ class Model:
         return Targets(self._classes(), choice.n_outputs, choice.output_index)
 
     def _classes(self) -> Array | None:
-        if not is_classifier(self.estimator):
+        # A classifier written without scikit-learn's mixin still has classes.
+        classes = getattr(self.estimator, "classes_", None)
+        if classes is None or not len(classes) or is_regressor(self.estimator):
             return None
-        classes = self.estimator.classes_
         if np.ndim(classes[0]):
             return np.asarray(classes[self.output_index or 0])
         # Of a multi-label model they would be the labels' positions.
@@ -141,6 +142,8 @@ class Model:
         y = np.asarray(as_rows(y))
         if y.ndim not in {1, 2} or len(y) != n or not y.size:
             raise ValueError(f"X has {n} rows, but y has shape {y.shape}.")
+        if y.shape[1:] == (self.targets.n_outputs,) != (1,):
+            return self.encode(y)  # the labels of all outputs, and not k classes
         return self.encode(y.ravel()).reshape(y.shape)
 
     def decode(self, targets: Array) -> Array:
@@ -246,6 +249,15 @@ class Model:
             return np.take_along_axis(logits, targets, axis=1)
         columns = np.broadcast_to(targets, (len(logits), targets.shape[1])).T
         return np.column_stack([log_odds(logits, column) for column in columns])
+
+    def units(self, scale: str) -> str:
+        """Name what `outputs` gives on this scale."""
+        if not self.is_classifier:
+            return "the prediction"
+        if not self.gives_probabilities:
+            return "the output"
+        name = scale.replace("_", "-")
+        return f"softmax {name}" if self.has_only_decisions else name
 
     def _finite(self, outputs: Array) -> Array:
         if not np.isfinite(outputs).all():

@@ -146,7 +146,7 @@ class Calibrates(Protocol):
 def alternative(model: Model) -> str:
     """Advise an explainer that does take `model`."""
     trained = HasObjective, HasClosedForm, HasForest, HasBoostedTrees, HasLayers
-    if isinstance(model, (*trained, Delegates, Combines, Calibrates)):
+    if isinstance(model, trained):
         return "Use InfluenceExplainer."
     if model.is_classifier and model.methods:
         return "KSDExplainer finds the training rows that it treats like a query."

@@ -10,6 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from .._utils.digest import digest
 from .._utils.optional import is_instance
 from .._utils.pickling import with_attributes
 from .._utils.typing import Estimator
@@ -65,10 +66,23 @@ def snapshot(estimator: Estimator) -> Estimator:
 
     A function may hold anything, so it is copied only if it is an estimator's method.
     """
+    if isinstance(estimator, list):
+        return list(map(snapshot, estimator))
     owner = getattr(estimator, "__self__", None)
     if is_function(estimator) and not hasattr(owner, "fit"):
         return estimator
     return deepcopy(portable(thaw(estimator)))
+
+
+def is_same_model(given: Any, copy: Any) -> bool:
+    """Tell whether a model, or a list of them, is still as its `snapshot`."""
+    given = list(map(thaw, given)) if isinstance(given, list | tuple) else thaw(given)
+    if given is copy or given is None:
+        return False
+    # Some libraries' models are not the same after their first copy, only after it.
+    return digest(given) == digest(copy) or digest(snapshot(given)) == digest(
+        snapshot(copy)
+    )
 
 
 def portable(obj: Any) -> Any:

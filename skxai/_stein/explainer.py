@@ -16,7 +16,7 @@ from .._models.capabilities import alternative
 from .._models.features import gradient_source
 from .._models.gradients import Gradients
 from .._models.units import SCALE_OPTIONS, feature_units
-from .._utils.blocks import rows_that_fit, tiles
+from .._utils.blocks import Buffers, rows_that_fit, tiles
 from .._utils.rows import stack, take
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Rows
@@ -245,8 +245,9 @@ class KSDExplainer(ExampleExplainer):
         return targets, self._against(queries, self._points)
 
     def _against(self, queries: Points, rows: Points) -> Iterator[Array]:
+        buffers = Buffers()
         for tile in tiles(len(rows.own), len(queries.own)):
-            yield self._kernel(queries, rows.take(tile))
+            yield self._kernel(queries, rows.take(tile), buffers)
 
     def score(self, X: Rows, y: Rows = None) -> float:
         """Measure how well the rows that explain a prediction reproduce it.

@@ -23,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import inner, paired_inner, radial, squared_distances
+from .._utils.blocks import Buffers
 from .._utils.typing import Array, Matrix
 
 
@@ -77,26 +78,35 @@ class SteinKernel:
             own=paired_inner(along, s) + z.shape[1] / 2,
         )
 
-    def __call__(self, a: Points, b: Points) -> Array:
-        """Return the kernel between each of the points `a` and each of `b`."""
-        gamma = self.gamma
-        zz = inner(a.z, b.z)
-        if self.name == "linear":
-            return inner(a.s, b.s) * zz + a.own[:, None] + b.own
+    def __call__(self, a: Points, b: Points, buffers: Buffers | None = None) -> Array:
+        """Return the kernel between each of the points `a` and each of `b`.
 
-        r2 = squared_distances(zz, a.norms, b.norms)
-        phi = radial(self.name, r2, gamma)
+        The next call with the same `buffers` overwrites it.
+        """
+        gamma, held = self.gamma, buffers or Buffers()
+        zz = inner(a.z, b.z, held.matmul("zz"))
+        if self.name == "linear":
+            zz *= inner(a.s, b.s, held.matmul("ss"))
+            zz += a.own[:, None]
+            zz += b.own
+            return zz
+
+        r2 = squared_distances(zz, a.norms, b.norms, held("r2", zz.shape, zz.dtype))
+        phi = radial(self.name, r2, gamma, held("phi", zz.shape, zz.dtype))
         # Builds s.s' + 2 gamma (d.(s - s') + D), in place.
-        terms = zz if a.projected is None else inner(a.projected, b.projected)
+        terms = zz
+        if a.projected is not None:
+            terms = inner(a.projected, b.projected, held.matmul("zz"))
         terms *= -4 * gamma**2
-        terms += inner(a.u, b.u)
+        terms += inner(a.u, b.u, held.matmul("ss"))
         terms += 2 * gamma * a.own[:, None]
         terms += 2 * gamma * b.own
         if self.name == "rbf":
             r2 *= 4 * gamma**2
             terms -= r2
         else:
-            ss, phi2 = inner(a.s, b.s), np.square(phi)
+            ss = inner(a.s, b.s, held.matmul("ss"))
+            phi2 = np.square(phi, out=held("phi2", phi.shape, phi.dtype))
             r2 *= 6 * gamma**2
             r2 *= phi2
             terms -= ss

@@ -103,6 +103,18 @@ class SurrogateExplainer(BaseExplainer):
             )
         return model.encode_columns(y, n_rows(X))
 
+    def _one_column(self, y: Rows) -> Rows:
+        """Return `y`, which must name one class for each query."""
+        check_is_fitted(self)
+        if y is None or np.ndim(y := as_rows(y)) == 1:
+            return y
+        if np.shape(y)[1:] not in {(1,), (self._model.targets.n_outputs,)}:
+            raise ValueError(
+                f"y must name one class for each row, but has shape {np.shape(y)}. "
+                "Only LimeImageExplainer.explain takes several."
+            )
+        return self._model.targets.column(y)
+
     def _outputs(self, rows: Rows, targets: Array) -> Array:
         """Call the model. `targets` has shape (rows, k) or (1, k)."""
         inputs = self._model.prepare(rows)
@@ -111,29 +123,12 @@ class SurrogateExplainer(BaseExplainer):
 
     @property
     def _units(self) -> str:
-        if not self._model.is_classifier:
-            return "the prediction"
-        if not self._model.gives_probabilities:
-            return "the output"
-        name = self.output.replace("_", "-")
-        return f"softmax {name}" if self._model.has_only_decisions else name
+        return self._model.units(self.output)
 
 
 def _copied(X: Rows, rows: slice) -> Rows:
     """Select rows that a model may write to."""
     return deepcopy(take(X, rows))
-
-
-def one_column(y: Rows) -> Rows:
-    """Return `y`, which must name one class for each query."""
-    if y is None or np.ndim(y := as_rows(y)) == 1:
-        return y
-    if np.shape(y)[1:] != (1,):
-        raise ValueError(
-            f"y must name one class for each row, but has shape {np.shape(y)}. Only "
-            "LimeImageExplainer.explain takes several."
-        )
-    return np.ravel(y)
 
 
 def finite_log_odds(outputs: Array) -> Array:

@@ -17,7 +17,7 @@ from .._utils.rows import as_rows, n_rows, spaced, take
 from .._utils.sklearn_private import Interval, Options, StrOptions
 from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import image_gaps
-from .base import SurrogateExplainer, finite_log_odds, one_column
+from .base import SurrogateExplainer, finite_log_odds
 from .blends import Blends
 from .distortions import BY_REGION, DISTORTIONS, distort, dithered
 from .masks import are_exhaustive, balanced_masks, share_budget
@@ -255,7 +255,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         -------
         ndarray of shape (n_images, height * width)
         """
-        attribution = self.explain(X, one_column(y)).attribution
+        attribution = self.explain(X, self._one_column(y)).attribution
         return attribution.reshape(len(attribution), -1)
 
     def score(self, X: Rows, y: Rows = None) -> float:

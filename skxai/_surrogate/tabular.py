@@ -18,7 +18,7 @@ from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import table_gaps
 from ..metrics._recoding import check_recoding
 from .additive import AdditiveSurrogate
-from .base import SurrogateExplainer, finite_log_odds, one_column
+from .base import SurrogateExplainer, finite_log_odds
 from .columns import Cells, Columns
 from .density import Neighbourhoods, as_drawn
 from .paths import Paths
@@ -284,7 +284,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         return found
 
     def _explain(self, X: Rows, y: Rows, at: Cells | None = None) -> dict[str, Array]:
-        targets = self._targets(X, one_column(y), self._rows_per_call)
+        targets = self._targets(X, self._one_column(y), self._rows_per_call)
         check_recoding(self._model, X, self._reference, targets)
         blocks: Iterator[list[dict[str, Array]]] = map_blocks(
             partial(self._explain_block, at=at),

@@ -5,9 +5,10 @@ from math import prod
 
 import numpy as np
 import psutil
+from numpy.typing import DTypeLike
 from sklearn import get_config
 
-from .typing import Array
+from .typing import Array, Matmul
 
 # A tile of scores and its temporaries should stay in the processor's cache.
 _TILE_CELLS = 2**18
@@ -29,6 +30,30 @@ def tiles(n_train: int, n_queries: int) -> list[slice]:
     """Split the training rows into runs to score against a block of queries."""
     cells = min(_TILE_CELLS, rows_that_fit(_TILE_BYTES_PER_CELL))
     return runs(n_train, cells // max(n_queries, 1))
+
+
+class Buffers:
+    """Arrays that one loop over tiles writes to again and again.
+
+    The system would zero the pages of each new temporary, which can take longer than
+    the arithmetic on it.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, Array] = {}
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Return an array of junk, in the memory of the last one of this name."""
+        held, size = self._held.get(name), prod(shape)
+        if held is None or held.size < size or held.dtype != dtype:
+            held = self._held[name] = np.empty(size, dtype)
+        return held[:size].reshape(shape)
+
+    def matmul(self, name: str) -> Matmul:
+        """Return a matrix product that writes to the array of this name."""
+        return lambda A, B: np.matmul(
+            A, B, out=self(name, (len(A), B.shape[1]), np.result_type(A, B))
+        )
 
 
 def check_fits(name: str, shape: tuple[int, ...], remedy: str) -> None:

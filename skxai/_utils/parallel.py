@@ -12,7 +12,6 @@ from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
-from .allocator import reuse_freed_memory_in_worker
 from .blocks import runs
 from .optional import is_instance, require
 from .pickling import Parcel
@@ -120,6 +119,5 @@ def _run_on_thread(
 
 
 def _run_in_process(parcel: Parcel, task: _Task) -> Parcel:
-    reuse_freed_memory_in_worker()
     # Dask would send each small array of a bare list as a frame of its own.
     return Parcel(list(task.run(parcel.open())))

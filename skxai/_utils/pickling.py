@@ -1,14 +1,11 @@
-"""Pickling for storage, for workers and for hashing."""
+"""Pickling for storage and for workers."""
 
-import hashlib
 import io
 import pickle
 from pkgutil import resolve_name
-from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
-import joblib
 import numpy as np
 
 from .optional import is_instance
@@ -109,17 +106,3 @@ class Parcel:
     def open(self) -> Any:
         """Return a copy of the content, whose large arrays may be read-only."""
         return pickle.loads(self._pickle.data, buffers=self._arrays)
-
-
-class _ContentPickler(_WholePickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if is_instance(obj, "torch.Tensor"):  # torch would write its address
-            return str, ((joblib.hash(obj.detach().cpu().double().numpy()), obj.dtype),)
-        return super().reducer_override(obj)
-
-
-def digest(model: Any) -> str:
-    """Hash a model by its content, and a notebook's functions by their code."""
-    hasher = hashlib.sha256()
-    _ContentPickler(SimpleNamespace(write=hasher.update)).dump(model)
-    return hasher.hexdigest()

@@ -110,13 +110,6 @@ def stack(blocks: Sequence[Matrix], *, axis: int = 0) -> Matrix:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=axis)
 
 
-def glimpse(X: Rows) -> bytes:
-    """Return a few rows of an array, by which to notice a change made in place."""
-    if sparse.issparse(X):
-        X = X.data
-    return X[spaced(len(X), 16)].tobytes() if isinstance(X, np.ndarray) else b""
-
-
 def not_empty(X: Rows) -> Rows:
     """Return `X`, which must have a row."""
     if not n_rows(X):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .blocks import Buffers
 from .typing import Array
 
 # Up to this many passes of a vectorised argmax are faster than a sort.
@@ -24,14 +25,16 @@ class TopK:
     def __init__(self, n_rows: int, k: int) -> None:
         self.scores = np.full((n_rows, k), -np.inf)
         self.indices = np.zeros((n_rows, k), dtype=np.intp)
-        self._n_seen = 0
+        self._n_seen, self._buffers = 0, Buffers()
 
     def update(self, tile: Array) -> None:
         """Take in the next columns."""
         k = self.scores.shape[1]
         # After the first few tiles, most rows have nothing to gain from one.
         rows = np.flatnonzero(check_finite(tile.max(axis=1)) > self.scores[:, -1])
-        columns = _largest(tile[rows], min(k, tile.shape[1]))
+        copy = self._buffers("rows", tile.shape, tile.dtype)[: len(rows)]
+        tile.take(rows, axis=0, out=copy, mode="wrap")  # "raise" would buffer it
+        columns = _largest(copy, min(k, tile.shape[1]))
         scores = np.hstack([self.scores[rows], tile[rows[:, None], columns]])
         indices = np.hstack([self.indices[rows], columns + self._n_seen])
         best = _largest(scores.copy(), k)

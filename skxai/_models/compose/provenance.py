@@ -41,7 +41,8 @@ def trace_sources(
         is_member = classes[n:] == label
         made = np.flatnonzero(is_member & (first < 0))
         real = np.flatnonzero(classes[:n] == label)
-        if len(made) == is_member.sum():
+        is_shrinking = getattr(sampler, "_sampling_type", None) == "under-sampling"
+        if is_shrinking or len(made) == is_member.sum():
             raise NotReplayableError(
                 f"{type(sampler).__name__} replaced a class's rows by others that "
                 "cannot be traced to them. Resample first, and give the explainer the "

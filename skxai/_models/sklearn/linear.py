@@ -231,7 +231,7 @@ def _describe(model: ConvexLinearModel, training: Training) -> ConvexModel:
             targets,
             weights if counts_weights else None,
         )[targets, None]
-        if model.n_outputs > 1:
+        if model.n_outputs > 1 and estimator.class_weight:
             by_class = compute_sample_weight(estimator.class_weight, training.labels)
             by_class = by_class[:, None]
         if n_classes > 2 and isinstance(estimator, LinearSVC | lm.SGDClassifier):
