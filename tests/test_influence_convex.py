@@ -458,7 +458,12 @@ def test_a_hinge_with_no_row_on_its_margin_keeps_its_scale():
 def test_a_tube_loss_is_refitted_in_any_units(unit):
     X, y, _, queries = data()
     svr = LinearSVR(
-        C=unit, epsilon=unit / 10, tol=unit / 1e7, max_iter=10**6, random_state=0
+        C=unit,
+        epsilon=unit / 10,
+        fit_intercept=False,
+        tol=1e-7,
+        max_iter=10**6,
+        random_state=0,
     )
     assert refits.refit_error(svr, X, unit * y, queries) < 0.1
 

@@ -19,6 +19,7 @@ FOLDERS = sorted((Path(__file__).parent / "saved").glob("format_*"))
 FILES = [file for folder in FOLDERS for file in sorted(folder.glob("*.joblib"))]
 #: Methods that have been corrected since. The changelog names each.
 CORRECTED = {
+    "influence_svc",
     "influence_booster",
     "influence_forest",
     "influence_undersampled",

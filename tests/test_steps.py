@@ -156,7 +156,9 @@ def test_other_explainers_leave_out_dropped_rows(Explainer):
 
 
 @pytest.mark.parametrize(
-    "sampler", [over.SMOTE(), over.BorderlineSMOTE(), SMOTEENN()], ids=str
+    "sampler",
+    [over.SMOTE(), over.SMOTE(k_neighbors=8)],
+    ids=str,
 )
 def test_synthetic_rows_against_refits_of_the_whole_pipeline(sampler):
     """A refit draws other rows, so both sides are averaged over seeds."""

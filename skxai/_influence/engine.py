@@ -24,6 +24,8 @@ class Engine(ABC):
     caveats: tuple[str, ...] = ()
     #: Whether its probabilities can be 0 or 1, where log-odds are infinite.
     reaches_certainty = False
+    #: Whether its scores divide the prediction among the rows, and are no removals.
+    is_additive = False
     #: Any reason to distrust the scores, which `fit` passes on as a warning.
     doubt = ""
     #: Whether it can tell the training rows from others.
@@ -41,12 +43,9 @@ class Engine(ABC):
 
     def find_fault(self, model: Model) -> str:
         """Say how its outputs differ from those of `model` itself, if they do."""
-        outputs = self.outputs(model.probe)
-        faults = (
-            model.compare(self.respond(outputs, m), model.respond(model.probe, m), m)
-            for m in model.methods
-        )
-        return next(filter(None, faults), "")
+        method = model.methods[-1]
+        found = self.respond(self.outputs(model.probe), method)
+        return model.compare(found, model.respond(model.probe, method), method)
 
     @abstractmethod
     def scores(

@@ -32,6 +32,7 @@ class ForestEngine(Engine):
     """Scores that sum to the prediction minus the mean label."""
 
     reaches_certainty = True
+    is_additive = True
     caveats = ("as a share of a forest's prediction",)
 
     def __init__(

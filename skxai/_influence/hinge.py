@@ -40,6 +40,7 @@ class HingeRefits:
         assert isinstance(objective.loss, Hinge)
         self._objective, self._r = objective, objective.residuals[:, 0]
         gap, *slopes = objective.loss.nearest_kink(objective.outputs, objective.labels)
+        self._tube = 2 * (objective.loss.epsilon or 0)
         #: How far each row's slope can fall and rise.
         self._room = np.array(slopes) * objective.weights - self._r
         self._gap = np.where((self._room[0] < 0) & (self._room[1] > 0), 0, gap)
@@ -109,6 +110,8 @@ class HingeRefits:
                 self._gap[self._near] * self._rho,
             )
         )
+        far_gap, far_low, far_high = self._far_kink().astype(np.float32)
+        far_low, far_high = far_low * stays, far_high * stays
         slopes, moves, total = np.zeros((3, *push.shape), np.float32)
         for _ in range(limit):
             step = (moves - slopes) @ self._coupling
@@ -116,10 +119,19 @@ class HingeRefits:
             step -= moves
             total += _OVER_RELAXATION * step
             np.clip(total + gap, low, high, out=slopes)
+            if self._tube:  # a row may cross it, to the kink on its other side
+                slopes += np.clip(total + far_gap, far_low, far_high)
             np.subtract(total, slopes, out=moves)
             if np.vdot(step, step) < _TOLERANCE**2 * np.vdot(moves, moves):
                 break
         return moves - slopes
+
+    def _far_kink(self) -> Array:
+        """Return the near rows' gap to a tube's other kink, and its slopes."""
+        r, (low, high) = self._r[self._near], self._room[:, self._near]
+        side = np.sign(low + high + 2 * r)
+        gap = r + self._rho * (self._gap[self._near] + side * self._tube)
+        return np.array([gap, -(high + r), -(low + r)])
 
     def _missed(self, rows: Array, forces: Array) -> Array:
         """Return the rows outside the band that these removals push over the kink."""

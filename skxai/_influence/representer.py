@@ -69,6 +69,7 @@ class RepresenterEngine(Engine):
     """Refits the last layer to the net's own outputs, under an L2 penalty."""
 
     verifies_rows = False
+    is_additive = True
 
     def __init__(
         self, net: Network, training: Training, alpha: float, start: Array | None

@@ -29,7 +29,7 @@ class MappedEngine(OutputEngine):
     """An engine whose model was trained on other rows, or gets other inputs.
 
     `model` and `training` are those outside. `prepare` turns their inputs into the
-    inner engine's, and a row gets its share of each of the `inner` training rows.
+    inner engine's, and a row is credited with the `inner` training rows made from it.
     """
 
     def __init__(
@@ -43,6 +43,12 @@ class MappedEngine(OutputEngine):
         self._engine, self._inner, self._prepare = engine, inner, prepare
         inherit_limits(self, [engine])
         self._sources: Matrix | None = inner.sources
+        # A synthetic row goes wholly with the source that it was drawn for, and moves
+        # by the other's share without that one. Either source may be the first.
+        self._credits: Matrix = self._sources
+        if self._sources is not None and not engine.is_additive:
+            self._credits = (self._sources.sign() + self._sources) / 2
+        self.is_additive = engine.is_additive
         super().__init__(model, training, "output")
         self.units, self.max_queries = engine.units, engine.max_queries
         self.query_bytes = engine.query_bytes
@@ -53,7 +59,7 @@ class MappedEngine(OutputEngine):
         """Turn the last axis from the inner training rows into the outer ones."""
         if self._sources is None:
             return scores
-        flat = scores.reshape(-1, scores.shape[-1]) @ self._sources
+        flat = scores.reshape(-1, scores.shape[-1]) @ self._credits
         return flat.reshape(*scores.shape[:-1], -1)
 
     def scores(
@@ -102,7 +108,7 @@ class MappedEngine(OutputEngine):
         is_same = self._sources is None
         return self._engine.mislabel_scores() if is_same else super().mislabel_scores()
 
-    def _inner_rows(self, rows: Array) -> tuple[Array, Array]:
+    def _inner_rows(self, rows: Array) -> tuple[Array, Matrix]:
         """Return the inner rows that come from `rows`, and (those, rows) shares."""
         if self._sources is None:
             return rows, np.eye(len(rows))
@@ -113,9 +119,10 @@ class MappedEngine(OutputEngine):
     def parameter_influence(self, rows: Array) -> Array:
         if self._sources is None:
             return self._engine.parameter_influence(rows)
-        inner, shares = self._inner_rows(rows)
+        inner = self._inner_rows(rows)[0]
+        credits = self._credits[inner][:, rows]
         changes = self._engine.parameter_influence(inner)
-        return (shares.T @ changes.reshape(len(inner), -1)).reshape(
+        return (credits.T @ changes.reshape(len(inner), -1)).reshape(
             -1, *changes.shape[1:]
         )
 
@@ -142,6 +149,7 @@ class CombinedEngine(OutputEngine):
     ) -> None:
         self._parts, self._combine = parts, combine
         inherit_limits(self, parts)
+        self.caveats += model.caveats
         row = take(training.inputs, slice(1))
         self._widths = [part.outputs(row).shape[1] for part in parts]
         self._columns = [

@@ -156,6 +156,8 @@ class Model:
 
     def numeric(self, inputs: Rows, **options: Any) -> Matrix:
         """Check `inputs` as the estimator would, and return a float array or CSR."""
+        if not options and _is_clean_array(inputs, self.estimator):
+            return inputs
         options.setdefault("dtype", (np.float64, np.float32))
         return validate_data(
             self.estimator, inputs, reset=False, accept_sparse="csr", **options
@@ -302,6 +304,11 @@ class Model:
     ) -> Estimator:
         return seeded(self.estimator, seed).fit(inputs, labels, **params)
 
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What a refit of this wrapper would change, and influence holds fixed."""
+        return ()
+
     def trained_rows(self, labels: Array) -> Array | None:
         """Return a mask without the rows held out for validation, or None if unknown.
 
@@ -333,3 +340,15 @@ def check_layer(layer: str, names: Iterable[str], model_name: str) -> None:
     known = ["input", "last", *names]
     if layer not in known:
         raise ValueError(f"{model_name} has no layer {layer!r}. Choose from {known}.")
+
+
+def _is_clean_array(X: Rows, estimator: Estimator) -> bool:
+    """Tell, in a tenth of the time, that `validate_data` would pass `X` as it is."""
+    return (
+        type(X) is np.ndarray
+        and X.dtype.char in "fd"
+        and X.shape[1:] == (getattr(estimator, "n_features_in_", None),)
+        and not hasattr(estimator, "feature_names_in_")
+        and 0 < X.size < 2**16
+        and bool(np.isfinite(X).all())
+    )

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.ensemble import VotingClassifier, VotingRegressor
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import FunctionTransformer
 
 from ..._utils.typing import Array, Estimator
 from ..base import Model
@@ -62,6 +63,11 @@ class TransformedTargetModel(Model):
     @classmethod
     def handles(cls, estimator: Estimator) -> bool:
         return isinstance(estimator, TransformedTargetRegressor)
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        is_learned = not isinstance(self.estimator.transformer_, FunctionTransformer)
+        return ("with the target's transformer held fixed",) * is_learned
 
     def parts(self, training: Training) -> list[Part]:
         y = training.labels.reshape(len(training.labels), -1)
