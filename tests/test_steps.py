@@ -18,6 +18,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import make_classification
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -155,19 +156,14 @@ def test_other_explainers_leave_out_dropped_rows(Explainer):
     assert explainer.mislabel_scores().shape == y.shape
 
 
-@pytest.mark.parametrize(
-    "sampler",
-    [over.SMOTE(), over.SMOTE(k_neighbors=8)],
-    ids=str,
-)
-def test_synthetic_rows_against_refits_of_the_whole_pipeline(sampler):
+@pytest.mark.parametrize(("width", "majority"), [(6, 0.9), (12, 0.93)])
+def test_synthetic_rows_against_refits_of_the_whole_pipeline(width, majority):
     """A refit draws other rows, so both sides are averaged over seeds."""
+    X, y = make_classification(510, width, weights=[majority], random_state=7)
+    X, y, queries = X[10:], y[10:], X[:10]
     found, real, seeds = 0, 0, range(12)
     labels = np.ones(len(queries), dtype=int)
-    pipelines = [
-        make_pipeline(clone(sampler).set_params(random_state=seed), spy())
-        for seed in seeds
-    ]
+    pipelines = [make_pipeline(over.SMOTE(random_state=seed), spy()) for seed in seeds]
     for pipeline in pipelines:
         found += (
             InfluenceExplainer(pipeline.fit(X, y)).fit(X, y).transform(queries, labels)

@@ -80,6 +80,12 @@ class ConvexEngine(Engine):
                 "rows",
                 "it has not converged (lower tol, raise max_iter), ",
             )
+            if self._convex.stopped:
+                self.doubt = (
+                    f"{self._model.name} is not at the optimum of its objective, so "
+                    f"influences will be inexact. {self._convex.stopped} Or else these "
+                    "are not its training rows, labels and sample_weight."
+                )
 
     @cached_property
     def _columns(self) -> list[slice]:

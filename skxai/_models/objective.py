@@ -155,6 +155,8 @@ class ConvexModel:
     units: str
     #: Turns outputs into probabilities, where that is neither a softmax nor sigmoids.
     proba: Callable[[Array], Array] | None = None
+    #: Any sign, from the estimator itself, that its solver stopped short.
+    stopped: str = ""
 
     def labels(self, targets: Array) -> Array:
         """Return the label that `targets` gives each output."""

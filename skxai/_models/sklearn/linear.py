@@ -1,6 +1,6 @@
 """What each of scikit-learn's linear models minimises."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -158,7 +158,19 @@ class ConvexLinearModel(LinearClassifier):
         return 1 if is_classifier(self.estimator) else len(self.stack.biases[0])
 
     def objective(self, training: Training) -> ConvexModel:
-        return _describe(self, training)
+        return replace(_describe(self, training), stopped=self._stopped())
+
+    def _stopped(self) -> str:
+        model = self.estimator
+        limit, n_iter = (
+            getattr(model, "max_iter", None),
+            getattr(model, "n_iter_", None),
+        )
+        if limit and n_iter is not None and np.max(n_iter) >= limit:
+            return "It has not converged in max_iter: raise that, or scale the columns."
+        if isinstance(model, _SGD) or "sag" in getattr(model, "solver", ""):
+            return "It has likely not converged, as its solver stops early: lower tol."
+        return ""
 
     def trained_rows(self, labels: Array) -> Array | None:
         sgd = self.estimator
