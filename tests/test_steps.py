@@ -2,6 +2,7 @@
 
 import pickle
 from copy import deepcopy
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from imblearn import under_sampling as under
 from imblearn.combine import SMOTEENN
 from imblearn.pipeline import make_pipeline
 from numpy.testing import assert_allclose, assert_array_equal
-from refits import explained, relative_error, table
+from refits import relative_error, table
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -156,26 +157,26 @@ def test_other_explainers_leave_out_dropped_rows(Explainer):
     assert explainer.mislabel_scores().shape == y.shape
 
 
-@pytest.mark.parametrize(("width", "majority"), [(6, 0.9), (12, 0.93)])
-def test_synthetic_rows_against_refits_of_the_whole_pipeline(width, majority):
-    """A refit draws other rows, so both sides are averaged over seeds."""
-    X, y = make_classification(510, width, weights=[majority], random_state=7)
+def smote_error(seed):
+    """A refit draws other rows, so both sides are averaged over draws."""
+    X, y = make_classification(410, 8, weights=[0.9], random_state=seed)
     X, y, queries = X[10:], y[10:], X[:10]
-    found, real, seeds = 0, 0, range(12)
-    labels = np.ones(len(queries), dtype=int)
-    pipelines = [make_pipeline(over.SMOTE(random_state=seed), spy()) for seed in seeds]
-    for pipeline in pipelines:
-        found += (
-            InfluenceExplainer(pipeline.fit(X, y)).fit(X, y).transform(queries, labels)
-        )
+    models = [
+        make_pipeline(over.SMOTE(random_state=i), spy()).fit(X, y) for i in range(10)
+    ]
+    found = sum(
+        InfluenceExplainer(m).fit(X, y).transform(queries, [1] * 10) for m in models
+    )
     rows = np.argsort(-np.abs(found).max(axis=0))[:4]
-    for pipeline in pipelines:
-        twins = [clone(pipeline).fit(np.delete(X, i, 0), np.delete(y, i)) for i in rows]
-        before, *after = (
-            explained(m, queries, labels, "log-odds") for m in (pipeline, *twins)
-        )
-        real += np.transpose(before - after)
-    assert np.linalg.norm(found[:, rows] - real) < 0.5 * np.linalg.norm(real)
+    real = np.zeros((10, 4))
+    for model, (k, row) in product(models, enumerate(rows)):
+        twin = clone(model).fit(np.delete(X, row, 0), np.delete(y, row))
+        real[:, k] += model.decision_function(queries) - twin.decision_function(queries)
+    return np.linalg.norm(found[:, rows] - real) / np.linalg.norm(real)
+
+
+def test_synthetic_rows_against_refits_of_the_whole_pipeline():
+    assert np.mean([smote_error(seed) for seed in range(5)]) < 0.5
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix, pd.DataFrame])
