@@ -9,23 +9,39 @@ from pathlib import Path
 import common
 import numpy as np
 from cleanlab.rank import get_label_quality_scores
+from imblearn.over_sampling import SMOTE
+from imblearn.pipeline import make_pipeline
 from joblib import Parallel, delayed
 from pyinfluence import InfluenceFunctions
 from scipy import sparse
 from scipy.special import expit
 from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.datasets import make_classification
 from sklearn.ensemble import (
     GradientBoostingClassifier,
     HistGradientBoostingClassifier,
     RandomForestClassifier,
+    VotingClassifier,
 )
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import HuberRegressor, Lasso, LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import cross_val_predict
-from sklearn.preprocessing import OrdinalEncoder, scale
-from sklearn.svm import SVC, LinearSVC
+from sklearn.model_selection import (
+    PredefinedSplit,
+    TunedThresholdClassifierCV,
+    cross_val_predict,
+)
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import (
+    OneHotEncoder,
+    OrdinalEncoder,
+    PowerTransformer,
+    StandardScaler,
+    scale,
+)
+from sklearn.svm import SVC, LinearSVC, LinearSVR
 
 from skxai import InfluenceExplainer
 from skxai._models import adapt
@@ -136,6 +152,91 @@ def accuracy(data):
                     "relative error": np.linalg.norm(found - real)
                     / np.linalg.norm(real),
                 }
+
+
+def wrapped(data):
+    """Refits of whole models on 3,000 Adult rows: the top 3 rows of 10 queries"""
+    census, income = common.adult(data)
+    X, y = census[:3010], income[:3010]
+    ages = X["age"].to_numpy(float)
+    words = list(X.select_dtypes(exclude="number"))
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), words),
+        remainder=StandardScaler(),
+    )
+    table = clone(columns).fit_transform(X)
+    others = columns.fit_transform(X.drop(columns="age"))
+    folds = np.arange(3000) % 5
+    svr = {"tol": 1e-6, "max_iter": 10**6, "random_state": 0}
+
+    def calibrated(model, **options):
+        return lambda keep: CalibratedClassifierCV(
+            model, cv=PredefinedSplit(folds[keep]), **options
+        )
+
+    members = [("weak", logistic(0.01)), ("strong", logistic())]
+    for name, model, rows, labels in [
+        ("logistic alone", logistic(), table, y),
+        ("tuned threshold", TunedThresholdClassifierCV(logistic(), cv=2), table, y),
+        ("sigmoid calibration", calibrated(logistic()), table, y),
+        ("sigmoid, no ensemble", calibrated(logistic(), ensemble=False), table, y),
+        ("isotonic calibration", calibrated(logistic(), method="isotonic"), table, y),
+        ("sigmoid on LinearSVC", calibrated(LinearSVC(C=0.1, tol=1e-8)), table, y),
+        ("soft vote", VotingClassifier(members, voting="soft"), table, y),
+        (
+            "one-vs-rest",
+            OneVsRestClassifier(logistic()),
+            others,
+            np.digitize(ages, [30, 45]),
+        ),
+        (
+            "log target",
+            TransformedTargetRegressor(Ridge(), func=np.log, inverse_func=np.exp),
+            others,
+            ages,
+        ),
+        (
+            "power target",
+            TransformedTargetRegressor(Ridge(), transformer=PowerTransformer()),
+            others,
+            ages,
+        ),
+        ("Huber", HuberRegressor(alpha=1, max_iter=1000), others, ages),
+        ("LinearSVR", LinearSVR(**svr), others, ages),
+        ("Lasso", Lasso(0.02, tol=1e-9, max_iter=10**5), others, ages),
+        ("SMOTE, 10 draws", make_pipeline(SMOTE(), logistic()), table, y),
+    ]:
+        seeds = range(10) if "SMOTE" in name else [None]
+        queries, rows, labels = rows[3000:], rows[:3000], labels[:3000]
+
+        def fit(without, seed):
+            keep = np.arange(3000) != without
+            twin = clone(model) if hasattr(model, "fit") else model(keep)
+            if seed is not None:
+                twin.set_params(smote__random_state=seed)
+            return twin.fit(rows[keep], labels[keep])
+
+        explainers = [
+            InfluenceExplainer(fit(-1, seed)).fit(rows, labels) for seed in seeds
+        ]
+        explained = explainers[0].explain(queries).labels
+        scores = np.mean([e.transform(queries, explained) for e in explainers], axis=0)
+        on = "probability" if "probability" in explainers[0].units_ else "margin"
+
+        def outputs(without):
+            found = []
+            for seed in seeds:
+                adapter, inputs = adapt(fit(without, seed), queries)
+                found.append(
+                    adapter.outputs(inputs, adapter.encode(explained)[:, None], on)
+                )
+            return np.mean(found, axis=0)[:, 0]
+
+        top, own = np.argsort(-np.abs(scores))[:, :3].ravel(), np.repeat(range(10), 3)
+        after = {row: outputs(row) for row in {-1, *top}}
+        real = [after[-1][q] - after[row][q] for q, row in zip(own, top, strict=True)]
+        error = np.linalg.norm(scores[own, top] - real) / np.linalg.norm(real)
+        yield {"model": name, "relative error": error}
 
 
 def speed(data):
@@ -278,4 +379,4 @@ def mislabels(data):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="pyinfluence")
-    common.main(accuracy, speed, trees, mislabels)
+    common.main(accuracy, wrapped, speed, trees, mislabels)

@@ -50,8 +50,9 @@ class ConvexEngine(Engine):
             self._parts.append(Removals(objective, inverse, hinge, correct=leverage))
         self._loss = objective.loss
         self._check_fit()
+        self.caveats = convex.caveats
         if any(part.is_smoothed for part in self._parts):
-            self.caveats = ("with the hinge smoothed",)
+            self.caveats += ("with the hinge smoothed",)
         quantity = "loss" if self._on_loss else self._convex.units
         self.units = ", ".join([f"change in {quantity}", *self.caveats])
         sizes = [part.objective.coef.size for part in self._parts]

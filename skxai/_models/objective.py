@@ -157,6 +157,8 @@ class ConvexModel:
     proba: Callable[[Array], Array] | None = None
     #: Any sign, from the estimator itself, that its solver stopped short.
     stopped: str = ""
+    #: What a refit could change, and a step from the optimum does not.
+    caveats: tuple[str, ...] = ()
 
     def labels(self, targets: Array) -> Array:
         """Return the label that `targets` gives each output."""

@@ -1,7 +1,7 @@
 """What each of scikit-learn's linear models minimises."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -306,18 +306,16 @@ def _describe(model: ConvexLinearModel, training: Training) -> ConvexModel:
             )
         )
 
+    caveats = ("with the same weights at zero",) * bool(pins_zeros)
+    describe = partial(ConvexModel, objectives, codes=codes, caveats=caveats)
     if codes is None:
         is_log = isinstance(recipe.loss, Tweedie) and recipe.loss.log_link
-        return ConvexModel(
-            objectives, "exp" if is_log else "identity", None, "prediction"
-        )
+        return describe("exp" if is_log else "identity", units="prediction")
     if not isinstance(recipe.loss, Softmax | Logistic):
-        return ConvexModel(objectives, "identity", codes, "decision value", _clipped)
+        return describe("identity", units="decision value", proba=_clipped)
     if len(codes) == 2:
-        return ConvexModel(objectives, "identity", codes, "log-odds")
-    return ConvexModel(
-        objectives, "softmax" if is_softmax else "sigmoids", codes, "log-odds"
-    )
+        return describe("identity", units="log-odds")
+    return describe("softmax" if is_softmax else "sigmoids", units="log-odds")
 
 
 def _clipped(outputs: Array) -> Array:
