@@ -205,7 +205,9 @@ def large(data):
     split = X, y, X[-10_000:], y[-10_000:]
     for method in "auto", "mmd":
         for n, limit in (1_000_000, 20_000), (80_000, 20_000), (80_000, 80_000):
-            fit = partial(PrototypeSelector(50, method=method).fit, X[:n], y[:n])
+            # The picks are judged in the raw units, so they are made in them.
+            summary = PrototypeSelector(50, method=method, scale=False)
+            fit = partial(summary.fit, X[:n], y[:n])
             with patch.object(selector, "EXACT_ROWS", limit):
                 seconds, found = common.timed(fit, 1)
             yield {
