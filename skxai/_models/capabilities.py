@@ -143,10 +143,13 @@ class Calibrates(Protocol):
         """See `Combines`."""
 
 
+#: The capabilities that give influence, of a model that holds no other.
+TRAINED = HasObjective, HasClosedForm, HasForest, HasBoostedTrees, HasLayers
+
+
 def alternative(model: Model) -> str:
     """Advise an explainer that does take `model`."""
-    trained = HasObjective, HasClosedForm, HasForest, HasBoostedTrees, HasLayers
-    if isinstance(model, trained):
+    if isinstance(model, TRAINED):
         return "Use InfluenceExplainer."
     if model.is_classifier and model.methods:
         return "KSDExplainer finds the training rows that it treats like a query."
