@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import safe_sparse_dot
 
-from ._utils.blocks import runs
+from ._utils.blocks import Buffers, runs
 from ._utils.rows import dense, spaced
 from ._utils.scaling import divide_columns
 from ._utils.typing import Array, Matmul, Matrix
@@ -145,9 +145,9 @@ class Cloud(NamedTuple):
         """Select points."""
         return Cloud(self.X[rows], self.norms[rows])
 
-    def distances(self, other: "Cloud") -> Array:
+    def distances(self, other: "Cloud", matmul: Matmul = np.matmul) -> Array:
         """Return the squared distance from each point to each of `other`."""
-        products = inner(self.X, other.X)
+        products = inner(self.X, other.X, matmul)
         return squared_distances(products, self.norms, other.norms, out=products)
 
 
@@ -158,11 +158,11 @@ class Kernel:
     name: str
     gamma: float
 
-    def __call__(self, a: Cloud, b: Cloud) -> Array:
+    def __call__(self, a: Cloud, b: Cloud, matmul: Matmul = np.matmul) -> Array:
         """Return the kernel between each of `a` and each of `b`."""
         if self.name == "linear":
-            return inner(a.X, b.X)
-        distances = a.distances(b)
+            return inner(a.X, b.X, matmul)
+        distances = a.distances(b, matmul)
         return radial(self.name, distances, self.gamma, out=distances)
 
     def diagonal(self, a: Cloud) -> Array:
@@ -172,10 +172,11 @@ class Kernel:
     def times(self, a: Cloud, b: Cloud, weights: Array) -> Array:
         """Return ``self(a, b) @ weights``."""
         result = np.zeros((a.size, *weights.shape[1:]))
+        matmul = Buffers().matmul("tile")
         for rows in runs(a.size, _TILE):
             own = a.take(rows)
             for columns in runs(b.size, _TILE):
-                tile = self(own, b.take(columns))
+                tile = self(own, b.take(columns), matmul)
                 result[rows] += tile @ weights[columns].astype(tile.dtype)
         return result
 
@@ -183,8 +184,9 @@ class Kernel:
         """Return ``self(a, a) @ weights``, in half the time."""
         result, weights = np.zeros(a.size), weights.astype(a.norms.dtype)
         parts = [(rows, a.take(rows)) for rows in runs(a.size, _TILE)]
+        matmul = Buffers().matmul("tile")
         for (rows, own), (columns, other) in combinations_with_replacement(parts, 2):
-            tile = self(own, other)
+            tile = self(own, other, matmul)
             result[rows] += tile @ weights[columns]
             if rows != columns:
                 result[columns] += weights[rows] @ tile

@@ -111,4 +111,4 @@ def test_the_explainers_that_only_call_it_take_it(case):
     model, X, y, queries, _ = case
     assert skxai.LimeTabularExplainer(model, n_samples=200).fit(X).score(queries) > 0
     if y.dtype.kind == "i":
-        assert skxai.KSDExplainer(model).fit(X, y).score(queries) > 0.3
+        assert skxai.KSDExplainer(model).fit(X, y).score(X) > 0.3

@@ -210,3 +210,11 @@ def test_lime_explains_an_outlier_detectors_score(model):
     why = explainer.explain(outlier, [-1])
     assert why.attribution.argmax() == 4
     assert why.units == "the detector's score"
+
+
+def test_a_softmax_keeps_its_log_odds_far_from_the_data():
+    y = table(3, n=150)[1]
+    model, far = logistic().fit(X, y), np.where(np.arange(6) == 0, 1e6, X[:1])
+    why = LimeTabularExplainer(model).fit(X).explain(far)
+    second, first = np.sort(model.decision_function(far)[0])[-2:]
+    assert why.attribution[0, 0] == pytest.approx(first - second, rel=0.05)

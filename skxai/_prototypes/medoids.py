@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 from .._kernels import Cloud
+from .._utils.blocks import Buffers
 from .._utils.rows import dense
 from .._utils.typing import Array
 from .duplicates import Candidates
@@ -116,10 +117,14 @@ class _Coverage:
             distances[slots, own] = np.inf
 
     def gains(self, slot: int, rows: Array, offered: Array) -> Array:
-        """Return each row's worth with `slot` at the `offered` distances from it."""
+        """Return each row's worth with `slot` at the `offered` distances from it.
+
+        They are overwritten.
+        """
         first, second = self._two_nearest[:, rows].astype(offered.dtype)
         others = np.where(self.distances[slot, rows] <= first, second, first)
-        return np.exp(-self._gamma * np.minimum(offered, others))
+        np.minimum(offered, others, out=offered)
+        return np.exp(np.multiply(offered, -self._gamma, out=offered), out=offered)
 
     def move(self, slot: int, distances: Array) -> None:
         """Put a new prototype, at these distances from the rows, in `slot`."""
@@ -138,17 +143,17 @@ class _Accuracy:
     ) -> None:
         self.distances, self._gamma = distances, gamma
         self._slot_groups, self._groups = slot_groups, groups
-        self._offset = distances.min(axis=0)
+        self._offset, self._buffers = distances.min(axis=0), Buffers()
         self._right, self._all = np.zeros((2, len(groups)))
         for slot in range(len(distances)):
             self._count(slot, 1)
 
-    def _votes(self, distances: Array, rows: slice | Array) -> Array:
-        return np.exp(
-            np.clip(
-                _SHARPNESS * self._gamma * (self._offset[rows] - distances), -25, 10
-            )
-        )
+    def _votes(
+        self, distances: Array, rows: slice | Array, out: Array | None = None
+    ) -> Array:
+        votes = np.subtract(self._offset[rows], distances, out=out)
+        votes *= _SHARPNESS * self._gamma
+        return np.exp(votes.clip(-25, 10, out=votes), out=votes)
 
     def _count(self, slot: int, sign: int) -> None:
         votes = sign * self._votes(self.distances[slot], slice(None))
@@ -164,8 +169,12 @@ class _Accuracy:
             np.maximum(rest, 0).astype(offered.dtype)
             for rest in (self._right[rows] - own * same, self._all[rows] - own)
         )
-        new = self._votes(offered, rows)
-        return np.log1p((right + new * same) / (total + new))
+        new = self._votes(offered, rows, out=offered)
+        share = np.multiply(new, same, out=self._buffers("share", new.shape, new.dtype))
+        share += right
+        new += total
+        share /= new
+        return np.log1p(share, out=share)
 
     def move(self, slot: int, distances: Array) -> None:
         self._count(slot, -1)
@@ -189,6 +198,7 @@ def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
     reach = int(
         min(cloud.size, worth.cells_in_reach * max(25, cloud.size // len(picks)))
     )
+    matmul = Buffers().matmul("offered")
     is_free = ~np.isin(np.arange(cloud.size), picks)
     # After the full passes, only the prototypes that are still moving get another turn.
     turns = deque(np.tile(np.arange(len(picks)), worth.passes))
@@ -203,7 +213,7 @@ def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
             pick,
             near[is_free[near] & (groups[near] == groups[pick])][: worth.candidates],
         )
-        offered = cloud.take(candidates).distances(cloud.take(near))
+        offered = cloud.take(candidates).distances(cloud.take(near), matmul)
         if has_classes:
             # A row that vouched for itself would favour the misclassified.
             offered[(candidates[:, None] == near) & ~pool.is_repeated[near]] = np.inf

@@ -192,18 +192,18 @@ class PlainLinearModel(ConvexLinearModel):
         plain = lm.LogisticRegression, lm.LinearRegression, lm.Ridge
         return isinstance(estimator, plain)
 
+    @cached_property
+    def _linked(self) -> DenseNetwork | None:
+        return with_own_link(self, self.stack) if self.is_classifier else None
+
     def logits(self, inputs: Rows) -> Array:
-        # Binary probabilities round to 1 from log-odds of about 37.
-        is_own = (
-            type(self.estimator).predict_proba is lm.LogisticRegression.predict_proba
-        )
-        if len(self.classes) > 2 or not is_own:
+        # Probabilities round to 1 from log-odds of about 37, and to 0 from -745.
+        if self._linked is None or self._linked.one_vs_rest:
             return super().logits(inputs)
         return per_class(self.estimator.decision_function(inputs))
 
     def network(self, inputs: Rows, layers: LayerChoice) -> NumpyNetwork:
-        linked = with_own_link(self, self.stack) if self.is_classifier else None
-        if linked and linked.one_vs_rest:
+        if self._linked and self._linked.one_vs_rest:
             raise ValueError(
                 f"A one-vs-rest {self.name} is no network. Use InfluenceExplainer."
             )
