@@ -38,14 +38,13 @@ class ConvexEngine(Engine):
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
         self._convex = convex
         self._parts: list[Removals] = []
-        inverter = partial(invert, options=options, seed=seed)
+        self._invert = inverter = partial(invert, options=options, seed=seed)
         for objective in self._convex.objectives:
             hinge = None
             if leverage and HingeRefits.can_refit(objective):
                 hinge = HingeRefits(objective, inverter)
-            if hinge or not (
-                self._parts and _same_hessian(objective, self._parts[-1].objective)
-            ):
+            last = self._parts[-1].inverse.objective if self._parts else None
+            if hinge or not (last and _same_hessian(objective, last)):
                 inverse = hinge.inverse if hinge else inverter(objective)
             self._parts.append(Removals(objective, inverse, hinge, correct=leverage))
         self._loss = objective.loss
@@ -228,6 +227,11 @@ class ConvexEngine(Engine):
                 directions = directions * np.exp(explained)[:, None]
         result = np.zeros((len(outputs), len(rows), X.shape[1]))
         for part, x, columns in zip(self._parts, features, self._columns, strict=True):
+            if part.hinge is not None:
+                # A derivative needs the hinge's own curvature, and not its refits'.
+                part = Removals(
+                    part.objective, self._invert(part.objective), None, correct=False
+                )
             objective, direction = part.objective, directions[:, columns]
             responses = part.responses(x, direction)
             ridge = part.inverse.ridge[0].min()

@@ -8,6 +8,7 @@ the same H, in which those rows have some curvature, so the move without row i i
 """
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 
@@ -31,6 +32,12 @@ _BLOCK_CELLS = 2**17
 _TRIALS, _ROUNDS, _OVERSHOOT = 256, 3, 0.005
 
 
+def _band_root(objective: Objective) -> Array:
+    assert isinstance(objective.loss, Hinge)
+    root = objective.loss.band_root(objective.outputs, objective.labels)
+    return np.sqrt(objective.weights)[:, None, None] * root
+
+
 class HingeRefits:
     """The refits of one objective. `invert` gives its H⁻¹ at its current curvature."""
 
@@ -38,6 +45,8 @@ class HingeRefits:
         self, objective: Objective, invert: Callable[[Objective], InverseHessian]
     ) -> None:
         assert isinstance(objective.loss, Hinge)
+        objective = copy(objective)
+        objective.root = _band_root(objective)
         self._objective, self._r = objective, objective.residuals[:, 0]
         gap, *slopes = objective.loss.nearest_kink(objective.outputs, objective.labels)
         self._tube = 2 * (objective.loss.epsilon or 0)
@@ -75,9 +84,12 @@ class HingeRefits:
     @staticmethod
     def can_refit(objective: Objective) -> bool:
         """Tell whether the loss is a hinge, with few enough rows near its margin."""
-        cells = np.count_nonzero(objective.root) * len(objective.root)
-        is_hinge = isinstance(objective.loss, Hinge)
-        return bool(is_hinge and 0 < cells <= _MAX_CELLS and objective.residuals.any())
+        if not (isinstance(objective.loss, Hinge) and objective.residuals.any()):
+            return False
+        return (
+            np.count_nonzero(_band_root(objective)) * len(objective.weights)
+            <= _MAX_CELLS
+        )
 
     def _prepare(self, inverse: InverseHessian) -> None:
         X, root = self._objective.design, self._objective.root

@@ -37,7 +37,7 @@ class Removals:
         *,
         correct: bool,
     ) -> None:
-        self.objective, self.inverse, self._hinge = objective, inverse, hinge
+        self.objective, self.inverse, self.hinge = objective, inverse, hinge
         r, gradient = objective.residuals, objective.gradient()
         solved = inverse.solve(np.stack([gradient, objective.pull], axis=2))
         self.shares = objective.penalty_shares if objective.pull.any() else None
@@ -89,7 +89,7 @@ class Removals:
     @property
     def is_smoothed(self) -> bool:
         """Whether the loss has a kink, which only its smoothed curvature stands for."""
-        return isinstance(self.objective.loss, Hinge) and self._hinge is None
+        return isinstance(self.objective.loss, Hinge) and self.hinge is None
 
     def responses(self, features: Matrix, directions: Array) -> Array:
         """Return H⁻¹ times the gradient of ``directions . outputs``, for each query."""
@@ -98,7 +98,7 @@ class Removals:
     def parameter_steps(self, rows: Array) -> Array:
         """Return how far removing each of `rows` moves the parameters."""
         steps = self.responses(self.objective.design[rows], self.forces[rows])
-        if (hinge := self._hinge) is not None:
+        if (hinge := self.hinge) is not None:
             pushes = hinge.design.T @ hinge.forces[:, rows]
             steps += self.inverse.solve(pushes[:, None])
         if self.shares is not None:
@@ -118,7 +118,7 @@ class Removals:
                 products.reshape(n_outputs, m, -1),
                 self.forces[rows].T.copy(),
             )
-        if (hinge := self._hinge) is not None:
+        if (hinge := self.hinge) is not None:
             products += inner(responses[:, 0].T, hinge.design) @ hinge.forces[:, rows]
         if self.shares is not None:
             pulls = np.tensordot(self.objective.pull, responses, 2)

@@ -14,6 +14,7 @@ from .._utils.typing import Array
 
 # The rows in a hinge's band, beside those on its kink.
 _FEWEST_NEAR, _MOST_NEAR = 60, 400
+_TEMPERATURE = 0.03
 
 
 class Loss(ABC):
@@ -109,11 +110,12 @@ class Excess(Loss):
 
 @dataclass(frozen=True)
 class Hinge(Excess):
-    """The excess itself, with its kink's curvature spread over a band around it."""
+    """The excess itself, with the curvature of t log(1 + exp(excess / t))."""
 
     #: How far from the kink the solver is known to leave the rows that are on it.
     tolerance: float = 0
-    #: Half the width of the band.
+    temperature: float = _TEMPERATURE
+    #: Rows this near to the kink are those that a removal could bring onto it.
     band: float = np.inf
 
     def nearest_kink(self, f: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -125,18 +127,28 @@ class Hinge(Excess):
 
     def tolerances(self, f: Array, y: Array) -> Array:
         """List the distances within which rows may be on the kink, least first."""
-        unit = 1 if self.epsilon is None else np.abs(f - y).mean() + 1e-3 * y.std()
-        return np.unique(np.maximum(unit * np.logspace(-5, -2, 4), self.tolerance))
+        ladder = self._unit(f, y) * np.logspace(-5, -2, 4)
+        return np.unique(np.maximum(ladder, self.tolerance))
+
+    def _unit(self, f: Array, y: Array) -> float:
+        if self.epsilon is None:
+            return 1
+        return float(np.abs(f - y).mean() + 1e-3 * y.std()) or 1
 
     def fitted_to(self, f: Array, y: Array) -> "Hinge":
-        """Widen the band to the rows that a removal could bring onto the margin."""
+        """Set the temperature and the band for these outputs."""
         gaps = np.sort(np.abs(self.excess(f, y)[0]), axis=None)
         least, *_, most = np.repeat(self.tolerances(f, y), 2)
         n_on = int(gaps.searchsorted(least))
         n_near = n_on + min(
             3 * n_on + _FEWEST_NEAR, _MOST_NEAR, (len(gaps) - n_on) // 2
         )
-        return replace(self, band=max(gaps[min(n_near, len(gaps) - 1)], most, 1e-300))
+        return replace(
+            self,
+            # SGD may stop with no row near the margin, which would leave no curvature.
+            temperature=gaps[:3].max(initial=_TEMPERATURE * self._unit(f, y)),
+            band=max(gaps[min(n_near, len(gaps) - 1)], most),
+        )
 
     def value(self, f: Array, y: Array) -> Array:
         return np.maximum(self.excess(f, y)[0], 0)
@@ -145,10 +157,20 @@ class Hinge(Excess):
         excess, side = self.excess(f, y)
         return (excess > 0) * side
 
+    @property
+    def _jump(self) -> int:
+        """The rise in slope at a kink. A tube of no width has both in one place."""
+        return 2 if self.epsilon == 0 else 1
+
     def root(self, f: Array, y: Array) -> Array:
-        jump = 2 if self.epsilon == 0 else 1
+        scaled = self.excess(f, y)[0] / self.temperature
+        curvature = expit(scaled) * expit(-scaled) * self._jump / self.temperature
+        return np.sqrt(curvature * (np.abs(scaled) < 8))[..., None]
+
+    def band_root(self, f: Array, y: Array) -> Array:
+        """Return `root` with the kink's curvature spread evenly over the band."""
         is_near = np.abs(self.excess(f, y)[0]) <= self.band
-        return np.sqrt(is_near * jump / (2 * self.band))[..., None]
+        return np.sqrt(is_near * self._jump / (2 * self.band))[..., None]
 
 
 @dataclass(frozen=True)

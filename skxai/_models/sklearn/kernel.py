@@ -115,11 +115,11 @@ def _objective(
     strength: float,
     intercept: float | None,
 ) -> Objective:
+    moves = loss.gradient(outputs, labels) != 0
     if isinstance(loss, Hinge):
         loss = loss.fitted_to(outputs[weights > 0], labels[weights > 0])
-    moves = (loss.gradient(outputs, labels) != 0) | (
-        loss.root(outputs, labels)[..., 0] > 0
-    )
+        moves |= loss.band_root(outputs, labels)[..., 0] > 0
+    moves |= loss.root(outputs, labels)[..., 0] > 0
     rows = np.flatnonzero(moves[:, 0] & (weights > 0))
     if len(rows) > _MAX_LANDMARKS:
         raise ValueError(
