@@ -8,6 +8,8 @@ require("skorch", extra="torch")
 
 from skorch.callbacks import Callback  # noqa: E402
 
+from ._models.torch.modules import state_dict  # noqa: E402
+
 __all__ = ["RecordCheckpoints"]
 
 
@@ -63,8 +65,6 @@ class RecordCheckpoints(Callback):
 
     def _record(self, net: Any) -> None:
         if self._rates:
-            state = {
-                k: v.to("cpu", copy=True) for k, v in net.module_.state_dict().items()
-            }
+            state = {k: v.to("cpu", copy=True) for k, v in state_dict(net).items()}
             self.checkpoints_.append((state, sum(self._rates) / len(self._rates)))
             self._rates = []

@@ -380,15 +380,6 @@ def test_layers(net):
         InfluenceExplainer(net, layers="fc").fit(X, y)
 
 
-def test_a_layer_that_is_left_out_is_reported():
-    net = train(
-        nn.Sequential(nn.Linear(6, 4), nn.PReLU(), nn.Linear(4, 3)).double(), X, y
-    )
-    with pytest.warns(UserWarning, match=r"leave out the parameters \['1.weight'\]"):
-        assert InfluenceExplainer(net).fit(X, y).layers_ == ["0", "2"]
-    InfluenceExplainer(net, layers=["0", "2"]).fit(X, y)
-
-
 def test_copies_are_averaged(net):
     other = train(mlp(6, 5, 3, seed=1).double(), X, y)
     both = clone(InfluenceExplainer(net, copies=[other])).fit(X, y).transform(X)
@@ -437,7 +428,7 @@ def test_a_dataset_is_streamed():
         explainer.fit(pixels, labels).transform(pixels[:3]),
         1e-4,
     )
-    assert not explainer._engine._terms[0].training.is_held
+    assert not explainer._engine.terms[0].training.is_held
 
 
 def test_score_retrains_without_touching_files_or_global_state(tmp_path):

@@ -215,7 +215,11 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         )
 
     def _rank(self, inputs: Rows, targets: Array | None) -> dict[str, Array]:
-        blocks = list(self._map_rows(self._rank_block, inputs, targets, "explain"))
+        blocks = self._map_rows(self._rank_block, inputs, targets, "explain")
+        return self._joined(list(blocks))
+
+    @staticmethod
+    def _joined(blocks: list[dict[str, Array]]) -> dict[str, Array]:
         return {name: np.concatenate([b[name] for b in blocks]) for name in blocks[0]}
 
     def _rank_block(self, inputs: Rows, targets: Array | None) -> dict[str, Array]:

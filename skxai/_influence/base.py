@@ -73,7 +73,7 @@ class RetrainingExplainer(ExampleExplainer):
         self, model: Model, training: Training, layers: LayerChoice
     ) -> Network:
         assert isinstance(model, HasLayers)
-        return model.network(training.inputs, layers)
+        return model.network(training, layers)
 
     @property
     def _block_size(self) -> int:

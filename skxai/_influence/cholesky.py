@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.linalg import cholesky, lapack
 
+from .._utils.arrays import namespace
 from .._utils.blocks import check_fits
-from .._utils.typing import Array, Matmul
+from .._utils.typing import DeviceArray
 
 _MAX_SIZE = 30_000
 
@@ -19,33 +20,33 @@ def check_exact_size(size: int, remedy: str) -> None:
     check_fits("An exact Hessian and its factor", (2, size, size), f"Use {remedy}.")
 
 
-def inverse_factor(matrix: Array, matmul: Matmul = np.matmul) -> Array:
+def inverse_factor(matrix: DeviceArray) -> DeviceArray:
     """Return the lower triangular T with TᵀT = matrix⁻¹.
 
     It reads the upper triangle of `matrix`, and may overwrite it.
     """
     try:
-        return _inverse_factor(matrix, matmul)
-    except np.linalg.LinAlgError:
+        return _inverse_factor(matrix)
+    except namespace(matrix).linalg.LinAlgError:
         raise ValueError(
             "The Hessian is singular to machine precision. Set damping to a small "
             "positive number, such as 1e-6."
         ) from None
 
 
-def _inverse_factor(matrix: Array, matmul: Matmul) -> Array:
-    n = len(matrix)
-    if n > 2048:
+def _inverse_factor(matrix: DeviceArray) -> DeviceArray:
+    n, xp = len(matrix), namespace(matrix)
+    if n > 2048 and isinstance(matrix, np.ndarray):
         factor = cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
         return lapack.dtrtri(factor, lower=1, overwrite_c=1)[0]
     # SciPy's wheels have their own BLAS threads, which fight NumPy's for about 0.1 s
     # after a switch. That is longer than a small matrix takes by halves in NumPy.
     if n <= 64:
-        return np.linalg.inv(np.linalg.cholesky(matrix.T))
+        return xp.linalg.inv(xp.linalg.cholesky(matrix.T))
     a, b = slice(n // 2), slice(n // 2, n)
-    T = np.zeros_like(matrix)
-    T[a, a] = _inverse_factor(matrix[a, a], matmul)
-    coupling = matmul(T[a, a], matrix[a, b])
-    T[b, b] = _inverse_factor(matrix[b, b] - matmul(coupling.T, coupling), matmul)
-    T[b, a] = -matmul(T[b, b], matmul(coupling.T, T[a, a]))
+    T = xp.zeros_like(matrix)
+    T[a, a] = _inverse_factor(matrix[a, a])
+    coupling = T[a, a] @ matrix[a, b]
+    T[b, b] = _inverse_factor(matrix[b, b] - coupling.T @ coupling)
+    T[b, a] = -T[b, b] @ (coupling.T @ T[a, a])
     return T

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -30,21 +29,16 @@ from .._utils.sklearn_private import (
     fit_context,
 )
 from .._utils.typing import Array, Estimator, Rows
-from .base import RetrainingExplainer
 from .boosting import BoostingEngine
 from .convex import ConvexEngine
-from .curvature import GaussNewton, Kronecker
-from .engine import RANKING_ONLY, Engine
+from .engine import Engine
 from .forests import ForestEngine
-from .gradients import TrainingGradients
 from .iterative import SolverOptions
-from .networks import NetworkEngine, Term
+from .network_explainer import NetworkExplainer
 from .outputs import ClosedFormEngine
 
-_AUTO_EXACT_PARAMETERS = 2000
 
-
-class InfluenceExplainer(RetrainingExplainer):
+class InfluenceExplainer(NetworkExplainer):
     """Explain predictions by what would change without each training row.
 
     For linear and kernel models a score is one Newton step of the refit [1]_, in the
@@ -84,10 +78,14 @@ class InfluenceExplainer(RetrainingExplainer):
         tokens. About 1 ranks a booster's rows better. Forests ignore it.
     layers : str or sequence of str, optional
         A net's layers, or modules above them, whose parameters are used. ``"last"``
-        is the last one to run. By default, all that are trainable.
+        is the linear layer behind the output. By default, all that are trainable.
     copies : sequence of estimators, optional
         More fitted copies of a net, trained on the same rows from other seeds. Their
         scores are averaged with the estimator's, which removes some of its luck.
+    index : bool or "auto", default="auto"
+        Whether `fit` sketches a net's gradients, so that `explain` scores a shortlist
+        and not every row. ``"auto"`` does so from 512 rows on, unless the gradients'
+        factors fit in memory. `transform` never uses it.
     tol : float, default=1e-6
         The relative residual at which an iterative solver stops.
     max_iter : int, default=5000
@@ -148,11 +146,9 @@ class InfluenceExplainer(RetrainingExplainer):
     True
     """
 
-    _parameter_constraints = RetrainingExplainer._parameter_constraints | {
-        "target": [StrOptions({"output", "loss"})],
+    _parameter_constraints = NetworkExplainer._parameter_constraints | {
         "leverage": ["boolean"],
         "solver": [StrOptions({"auto", "exact", "cg", "lissa", "kfac"})],
-        "layers": [str, list, tuple, None],
         "copies": [list, tuple, None],
         "damping": [Interval(Real, 0, None, closed="left"), StrOptions({"auto"})],
         "tol": [Interval(Real, 0, 1, closed="neither")],
@@ -169,6 +165,7 @@ class InfluenceExplainer(RetrainingExplainer):
         damping: float | str = "auto",
         layers: str | Sequence[str] | None = None,
         copies: Sequence[Estimator] | None = None,
+        index: bool | str = "auto",
         tol: float = 1e-6,
         max_iter: int = 5000,
         top_k: int = 5,
@@ -187,6 +184,7 @@ class InfluenceExplainer(RetrainingExplainer):
         self.damping = damping
         self.layers = layers
         self.copies = copies
+        self.index = index
         self.tol = tol
         self.max_iter = max_iter
         self.top_k = top_k
@@ -223,7 +221,10 @@ class InfluenceExplainer(RetrainingExplainer):
     def _leaf_engine(self, model: Model, training: Training, target: str) -> Engine:
         options = SolverOptions(self.solver, self.damping, self.tol, self.max_iter)
         if isinstance(model, HasLayers) and not isinstance(model, HasObjective):
-            return self._network_engine(model, training, target, options)
+            copies = [self._copy(model, training, copy) for copy in self.copies_]
+            share = 1 / (1 + len(copies))
+            nets = [(*net, share) for net in [(model, training), *copies]]
+            return self._network_engine(model, training, target, nets, options)
         if self.solver == "kfac" or self.layers is not None or self.copies is not None:
             raise ValueError(
                 'solver="kfac", layers and copies are for neural networks, not for '
@@ -253,41 +254,11 @@ class InfluenceExplainer(RetrainingExplainer):
             f"InfluenceExplainer does not support {model.name}. {alternative(model)}"
         )
 
-    def _network_engine(
-        self, model: Model, training: Training, target: str, options: SolverOptions
-    ) -> NetworkEngine:
-        nets = [
-            (model, training),
-            *map(partial(self._copy, model, training), self.copies_),
-        ]
-        terms = []
-        for net, own in nets:
-            gradients = TrainingGradients.of(self._network(net, own, self.layers), own)
-            n_parameters = sum(a * d for a, d in gradients.network.shapes)
-            is_factored = self.solver == "kfac" or (
-                self.solver == "auto" and n_parameters > _AUTO_EXACT_PARAMETERS
-            )
-            curvature = (
-                Kronecker(gradients, self.damping)
-                if is_factored
-                else GaussNewton(gradients, options)
-            )
-            terms.append(Term(gradients, curvature, 1 / len(nets)))
-        output = "log-odds" if model.is_classifier else "prediction"
-        quantity = "loss" if target == "loss" else output
-        caveat = RANKING_ONLY if is_factored else "under damping"
-        units = (
-            f"{'influence on the' if is_factored else 'change in'} {quantity}, {caveat}"
-        )
-        engine = NetworkEngine(model, training, terms, target=target, units=units)
-        engine.caveats = (caveat,)
-        return engine
-
     def _copy(
         self, model: Model, training: Training, copy: Estimator
     ) -> tuple[Model, Training]:
         """Return one of the `copies` of a net, and what it was trained on."""
-        size = getattr(model, "rows_per_batch", None)
+        size = getattr(model, "wanted_batch_size", None)
         twin, inputs = adapt(copy, self.X_train_, size, self.output_index)
         own = recover(
             twin, self.X_train_, inputs, self.y_train_, self._training_weights

@@ -1,18 +1,21 @@
-"""The one path from a network's rows to dot products of their gradients."""
+"""The gradients of a network's training rows and queries."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import expit
 
-from .._models.layers import Network, Outer, Pass
-from .._models.links import log_odds_gradient
+from .._models.layers import Network, Outer, Pass, joined
+from .._models.links import log_odds, log_odds_gradient
 from .._models.training import Training
 from .._utils.blocks import rows_that_fit
-from .._utils.rows import stack
-from .._utils.typing import Array, Matrix, Rows
+from .._utils.rows import stack, take
+from .._utils.typing import Array, Rows
+
+# Near a probability of 1, a loss's slope that is smaller is rounding error.
+_SMALLEST_FORCE = 1e-12
 
 
 def with_rows(network: Network, inputs: Rows) -> Iterator[tuple[slice, Pass]]:
@@ -29,56 +32,56 @@ def margin_seed(run: Pass, targets: Array) -> Array:
     return run.seed(log_odds_gradient(run.outputs, targets))
 
 
-def row_forces(run: Pass, targets: Array) -> tuple[Array, Array, Array]:
+def row_forces(run: Pass, targets: Array) -> tuple[Array, Array]:
     """Split minus the loss's seed into one as long as the margin's, and a force.
 
-    The third result is the cosine between that seed and the margin's.
+    The force is in double precision, so a confident row's gradient cannot underflow.
     """
     downhill = -run.loss_seed(targets)
     if targets.ndim > 1:  # the loss of several outputs, which has no one margin
         forces = np.linalg.norm(downhill, axis=1)
-        return (
-            downhill / np.maximum(forces, 1e-300)[:, None],
-            forces,
-            np.ones(len(forces)),
-        )
+        return downhill / np.maximum(forces, 1e-300)[:, None], forces
     upward = margin_seed(run, targets)
     # Raw outputs that are probabilities cannot all rise, so that part has no length.
     is_shared = upward.shape[1] == run.outputs.shape[1] > 1
     up, down = (
-        s - s.mean(axis=1, keepdims=True) * is_shared for s in (upward, downhill)
+        np.linalg.norm(s - s.mean(axis=1, keepdims=True) * is_shared, axis=1)
+        for s in (upward, downhill)
     )
-    up_length, down_length = np.linalg.norm(up, axis=1), np.linalg.norm(down, axis=1)
-    # A smaller force is rounding error, and so is its direction.
-    known = (down_length > 1e-12 * up_length) & (up_length > 0)
-    forces, cosines = np.zeros(len(up)), np.ones(len(up))
-    forces[known] = down_length[known] / up_length[known]
-    cosines[known] = (up * down).sum(axis=1)[known] / (up_length * down_length)[known]
-    upward[known] = downhill[known] / forces[known, None]
-    return upward, forces, cosines
-
-
-def joined(blocks: Sequence[Any]) -> Outer:
-    """Concatenate one layer's batches of rows."""
-    return replace(
-        blocks[0],
-        inputs=stack([b.inputs for b in blocks]),
-        deltas=stack([b.deltas for b in blocks]),
-    )
+    up = np.where(up > 0, up, 1)
+    forces, is_known = down / up, down > 0
+    if run.outputs.shape[1] > 1:
+        error = expit(-log_odds(run.outputs, targets))
+        is_rounded = np.maximum(forces, error) < _SMALLEST_FORCE
+        forces, is_known = np.where(is_rounded, error, forces), is_known & ~is_rounded
+    upward[is_known] = downhill[is_known] / forces[is_known, None]
+    return upward, forces
 
 
 class Batch(NamedTuple):
-    """Training rows. Minus a row's loss gradient is `forces` times its `blocks`.
+    """Rows' gradients, each `forces` times its `blocks`.
 
-    Under cross-entropy the blocks are the gradient of the label's log-odds, and the
-    force is 1 - p. Keeping them apart lets rows be reweighted after the fact.
+    Of minus a cross-entropy, the blocks are the gradient of the label's log-odds, and
+    the force is 1 - p. Keeping them apart lets rows be reweighted after the fact.
     """
 
     rows: slice
     blocks: Iterable[Outer]
     forces: Array
-    #: 1 if the blocks are the gradient of the margin, -1 if they are minus it.
-    alignments: Array
+    targets: Array
+
+
+def batches(
+    network: Network, inputs: Rows, targets: Array | None, *, on_loss: bool
+) -> Iterator[Batch]:
+    """Yield the gradients of minus the loss, or of the margin, at any `targets`."""
+    for rows, run in with_rows(network, inputs):
+        own = run.predicted() if targets is None else targets[rows]
+        if on_loss:
+            seed, forces = row_forces(run, own)
+        else:
+            seed, forces = margin_seed(run, own), np.ones(len(own))
+        yield Batch(rows, run.blocks(seed), forces, own)
 
 
 class TrainingGradients:
@@ -87,72 +90,49 @@ class TrainingGradients:
     def __init__(
         self, network: Network, inputs: Rows, targets: Array, weights: Array
     ) -> None:
-        self.network, self.inputs, self.targets, self.weights = (
-            network,
-            inputs,
-            targets,
-            weights,
-        )
+        self.network, self.inputs = network, inputs
+        self.targets, self.weights = targets, weights
         self._held: list[Batch] | None = None
-        row_bytes = 8 * sum(map(sum, network.shapes))
-        if max(network.positions) == 1 and len(targets) <= rows_that_fit(row_bytes):
-            self._held = [batch._replace(blocks=list(batch.blocks)) for batch in self]
-            self._held = [_merged(group) for group in _groups(self._held, 2048)]
 
     @classmethod
     def of(cls, network: Network, training: Training) -> Self:
         """Take the gradients of the training loss, over all the outputs."""
-        is_one = network.model.n_outputs == 1
-        targets = training.targets if is_one else training.labels.astype(np.float64)
-        return cls(network, training.inputs, targets, training.weights)
+        gradients = cls(
+            network, training.inputs, training.loss_targets, training.weights
+        )
+        row_bytes = 8 * sum(map(sum, network.shapes))
+        is_small = len(training.targets) <= rows_that_fit(row_bytes)
+        if is_small and max(network.positions) == 1:
+            held = (batch._replace(blocks=list(batch.blocks)) for batch in gradients)
+            groups = groupby(held, lambda batch: batch.rows.start // 2048)
+            gradients._held = [_merged(list(group)) for _, group in groups]
+        return gradients
 
     @property
     def is_held(self) -> bool:
         """Whether iterating costs no pass through the network."""
         return self._held is not None
 
+    def take(self, rows: Array) -> "TrainingGradients":
+        """Return the streamed gradients of some of the rows."""
+        return TrainingGradients(
+            self.network,
+            take(self.inputs, rows),
+            self.targets[rows],
+            self.weights[rows],
+        )
+
     def __iter__(self) -> Iterator[Batch]:
         if self._held is not None:
             return iter(self._held)
-        return (self._batch(*each) for each in with_rows(self.network, self.inputs))
-
-    def _batch(self, rows: slice, run: Pass) -> Batch:
-        seed, forces, alignments = row_forces(run, self.targets[rows])
-        return Batch(rows, run.blocks(seed), forces, alignments)
+        return batches(self.network, self.inputs, self.targets, on_loss=True)
 
 
-def _groups(batches: list[Batch], size: int) -> Iterator[list[Batch]]:
-    for _, group in groupby(batches, lambda batch: batch.rows.start // size):
-        yield list(group)
-
-
-def _merged(batches: list[Batch]) -> Batch:
-    rows, blocks, forces, alignments = zip(*batches, strict=True)
+def _merged(group: list[Batch]) -> Batch:
+    rows, blocks, forces, targets = zip(*group, strict=True)
     return Batch(
         slice(rows[0].start, rows[-1].stop),
         list(map(joined, zip(*blocks, strict=True))),
         stack(forces),
-        stack(alignments),
+        stack(targets),
     )
-
-
-class Probe(Protocol):
-    """One layer's part of some queries' gradients, times an inverse curvature."""
-
-    def flatten(self) -> Matrix:
-        """Return the (queries, parameters) values."""
-
-    def products(self, other: Outer) -> Array:
-        """Return (queries, rows) dot products with training rows' gradients."""
-
-
-class Flat(NamedTuple):
-    """A `Probe` that has no factors."""
-
-    values: Matrix
-
-    def flatten(self) -> Matrix:
-        return self.values
-
-    def products(self, other: Outer) -> Array:
-        return other.project(self.values)

@@ -2,113 +2,94 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from operator import iadd
-from typing import NamedTuple
+from operator import add
+from typing import Any
 
 import numpy as np
 from scipy.special import log_expit, softmax
 
 from .._models import Model
-from .._models.layers import Outer
 from .._models.links import log_odds, per_class
 from .._models.training import Training
-from .._utils.blocks import join_blocks, runs
-from .._utils.rows import dense, n_rows, stack, take
+from .._utils.arrays import to_host
+from .._utils.blocks import join_blocks, rows_that_fit, runs
+from .._utils.rows import n_rows, stack, take
+from .._utils.topk import check_finite
 from .._utils.typing import Array, Rows
-from .curvature import Curvature
+from .curvature import Kronecker
 from .engine import Engine
-from .gradients import Flat, Probe, TrainingGradients, joined, margin_seed, with_rows
-from .outputs import diagonal
-
-
-class Term(NamedTuple):
-    """One set of weights: a trained copy of a net, or a checkpoint."""
-
-    training: TrainingGradients
-    curvature: Curvature
-    weight: float
+from .index import Index
+from .terms import Term
 
 
 class NetworkEngine(Engine):
     """A weighted sum of terms, which are networks of one architecture."""
 
     verifies_rows = False
+    #: Shortlists rows for `top_rows`.
+    index: Index | None = None
 
     def __init__(
-        self,
-        model: Model,
-        training: Training,
-        terms: Sequence[Term],
-        *,
-        target: str,
-        units: str,
+        self, model: Model, training: Training, terms: Sequence[Term], units: str
     ) -> None:
-        self._model, self._training, self._terms = model, training, terms
-        self._on_loss, self.units = target == "loss", units
-        network, curvature = terms[0].training.network, terms[0].curvature
+        self._model, self._training = model, training
+        self.terms, self.units = terms, units
+        self._network = network = terms[0].training.network
         if any(term.training.network.shapes != network.shapes for term in terms):
             raise ValueError("The copies of the net must all have the same layers.")
-        self.layers = network.names
-        self.query_bytes = len(terms) * curvature.query_bytes(network)
-        if network.skipped:
-            self.doubt = (
-                f"The scores leave out the parameters {network.skipped}, whose use is "
-                "not a linear, convolutional, attention, embedding or norm layer run "
-                "once for each row. Name the layers to use in `layers` to accept that."
-            )
+        self.layers, self.doubt = network.names, network.doubt
+        self._term_bytes = 2 * network.dtype.itemsize * terms[0].curvature.query_size
+        self.query_bytes = len(terms) * self._term_bytes
 
-    def _probes(
-        self, term: Term, inputs: Rows, targets: Array | None
-    ) -> tuple[Array, list[Probe]]:
-        """Return the targets, and the queries' preconditioned gradients."""
-        batches, explained = [], []
-        for rows, run in with_rows(term.training.network, inputs):
-            own = self._model.choose(run.outputs) if targets is None else targets[rows]
-            seed = -run.loss_seed(own) if self._on_loss else margin_seed(run, own)
-            probes = term.curvature.precondition(run.blocks(seed))
-            batches.append(
-                [
-                    Flat(p.flatten())
-                    if isinstance(p, Outer) and not p.is_compact
-                    else p
-                    for p in probes
-                ]
-            )
-            explained.append(own)
-        return stack(explained), list(map(_join, zip(*batches, strict=True)))
-
-    def _tiles(self, term: Term, probes: list[Probe]) -> Iterator[Array]:
-        for batch in term.training:
-            scores = reduce(
-                iadd,
-                (
-                    p.products(block)
-                    for p, block in zip(probes, batch.blocks, strict=True)
-                ),
-            )
-            scores *= self._row_weights(term, batch.rows, batch.forces).astype(
-                scores.dtype
-            )
-            yield scores
-
-    def _row_weights(self, term: Term, rows: slice, forces: Array) -> Array:
-        return term.weight * term.training.weights[rows] * term.curvature.forces(forces)
+    def precomputed(self) -> dict[str, Any]:
+        """Return the index and the curvature that it was built under, as arrays."""
+        if self.index is None:
+            return {}
+        whiteners = [
+            [list(map(to_host, sides)) for sides in term.curvature.whiteners]
+            for term in self.terms
+            if isinstance(term.curvature, Kronecker)
+        ]
+        return {"index": self.index.arrays(), "whiteners": whiteners}
 
     def scores(
         self, inputs: Rows, targets: Array | None
     ) -> tuple[Array, Iterator[Array]]:
-        if targets is None and self._terms[0].training.network.model is not self._model:
+        if targets is None and self._network.model is not self._model:
             targets = self._model.predict(inputs)
         streams = []
-        for term in self._terms:
-            targets, probes = self._probes(term, inputs, targets)
-            streams.append(self._tiles(term, probes))
+        for term in self.terms:
+            queries = term.queries(inputs, targets)
+            targets = queries.targets
+            streams.append(term.tiles(queries))
         assert targets is not None
-        return targets, (reduce(iadd, tiles) for tiles in zip(*streams, strict=True))
+        return targets, reduce(_added, streams)
+
+    @property
+    def shortlist_size(self) -> int:
+        """The number of queries to give `top_rows` at once."""
+        return min(4096, rows_that_fit(self._term_bytes))
+
+    def top_rows(self, inputs: Rows, targets: Array | None, k: int) -> dict[str, Array]:
+        """Score the index's shortlist exactly, and keep its `k` highest and lowest."""
+        assert self.index is not None
+        if targets is None:
+            targets = self._model.predict(inputs)
+        asking, rows = self.index.shortlist(inputs, targets, k)
+        each = (
+            term.pair_scores(term.queries(inputs, targets), asking, rows)
+            for term in self.terms
+        )
+        scores, fields = check_finite(reduce(add, each)), {"labels": targets}
+        firsts = np.searchsorted(asking, np.arange(len(targets)))[:, None] + range(k)
+        for prefix, sign in ("", -1), ("opposing_", 1):
+            top = np.lexsort((sign * scores, asking))[firsts]
+            fields |= {f"{prefix}indices": rows[top], f"{prefix}scores": scores[top]}
+        return fields
 
     def outputs(self, inputs: Rows) -> Array:
         """Return each class's log-odds (of two, the second's), or the prediction."""
-        passes = self._terms[0].training.network.passes(inputs)
+        passes = self._network.passes(inputs)
         outputs = stack([run.outputs for run in passes]).astype(np.float64)
         if not self._model.is_classifier:
             return outputs
@@ -138,30 +119,20 @@ class NetworkEngine(Engine):
         return stack(blocks) if pooling is None else np.sum(blocks, axis=0)
 
     def find_fault(self, model: Model) -> str:
-        if self._terms[0].training.network.model is not model:
+        if self._network.model is not model:
             return ""  # a checkpoint or a copy has outputs of its own
         method = model.methods[-1]
         found = self.respond(self.outputs(model.probe), method)
         return model.compare(found, model.respond(model.probe, method), method)
 
     def self_influence(self) -> Array:
-        if self._model.n_outputs > 1:
-            return diagonal(self, self._training.inputs, self._training.targets)
-        total = np.zeros(len(self._terms[0].training.targets))
-        for term in self._terms:
-            for batch in term.training:
-                own = term.curvature.own_products(batch.blocks) * self._row_weights(
-                    term, batch.rows, batch.forces
-                )
-                total[batch.rows] += own * (
-                    batch.forces if self._on_loss else batch.alignments
-                )
-        return total
+        each = [term.self_influence(self._training.targets) for term in self.terms]
+        return np.sum(each, axis=0)
 
     def mislabel_scores(self) -> Array:
         # Self-influence finds fewer wrong labels than this, unless a net fits them all.
         misfits, targets = [], self._training.targets
-        for training, *_ in self._terms:
+        for training in (term.training for term in self.terms):
             outputs = stack(
                 [r.outputs for r in training.network.passes(training.inputs)]
             )
@@ -176,33 +147,31 @@ class NetworkEngine(Engine):
         self, inputs: Rows, targets: Array, rows: Array, training: Rows
     ) -> Array:
         terms = []
-        for term in self._terms:
-            network, known = term.training.network, term.training
-            layers = [
-                dense(probe.flatten())
-                for probe in self._probes(term, inputs, targets)[1]
-            ]
+        for term in self.terms:
+            known, queries = term.training, term.queries(inputs, targets)
+            layers = [probe.flatten() for probe in queries.probes]
             terms.append(
                 [
                     [
                         -term.weight
+                        * force
                         * known.weights[i]
-                        * network.mixed_gradient(
-                            take(training, np.array([j])),
-                            known.targets[[i]],
-                            list(map(np.reshape, vectors, network.shapes)),
+                        * known.network.mixed_gradient(
+                            take(training, np.array([j])), known.targets[[i]], vectors
                         )
                         for j, i in enumerate(rows)
                     ]
-                    for vectors in zip(*layers, strict=True)
+                    for force, *vectors in zip(queries.forces, *layers, strict=True)
                 ]
             )
         return np.sum(terms, axis=0)
 
 
-def _join(probes: Sequence[Probe]) -> Probe:
-    """Join batches of queries, as factors if all have as many positions."""
-    positions = {p.deltas.shape[1] if isinstance(p, Outer) else 0 for p in probes}
-    if len(positions) == 1 and 0 not in positions:
-        return joined(probes)
-    return Flat(stack([probe.flatten() for probe in probes]))
+def _added(first: Iterator[Array], second: Iterator[Array]) -> Iterator[Array]:
+    """Add two streams of tiles, which may split the rows differently."""
+    right = next(second)
+    for left in first:
+        while right.shape[1] < (width := left.shape[1]):
+            right = np.hstack([right, next(second)])
+        yield left + right[:, :width]
+        right = right[:, width:]

@@ -22,14 +22,11 @@ from .base import RetrainingExplainer
 from .engine import Engine
 
 
-def _last_layer(net: Network, inputs: Rows) -> tuple[Matrix, Array]:
-    """Return the last layer's inputs, with a 1 for any bias, and the net's outputs."""
-    features, outputs = [], []
-    for run in net.passes(inputs):
-        (block,) = run.blocks(run.seed(run.outputs))
-        features.append(block.inputs.astype(np.float64))
-        outputs.append(run.outputs)
-    return stack(features), stack(outputs)
+def _last_layer(net: Network, inputs: Rows) -> tuple[Matrix, Array, bool]:
+    """Return what `Network.last_layer` does, with a last input of 1 for any bias."""
+    features, outputs, has_bias = net.last_layer(inputs)
+    ones = np.ones((len(outputs), int(has_bias)))
+    return stack([features, ones], axis=1).astype(np.float64), outputs, has_bias
 
 
 def _refit(
@@ -75,11 +72,6 @@ class RepresenterEngine(Engine):
         self, net: Network, training: Training, alpha: float, start: Array | None
     ) -> None:
         targets, weights = training.targets, training.weights
-        if net.positions[0] > 1 or net.shapes[0][0] == 1:
-            raise ValueError(
-                "Representer points need a net that ends in a linear layer, not in "
-                f"{net.names[0]!r}."
-            )
         self._net, self._is_classifier = net, net.model.is_classifier
         self._columns = (
             targets if self._is_classifier else np.zeros(len(targets), dtype=np.intp)
@@ -88,13 +80,14 @@ class RepresenterEngine(Engine):
         self.units = (
             f"share of the refitted {'logit' if self._is_classifier else 'prediction'}"
         )
-        X, outputs = _last_layer(net, training.inputs)
+        X, outputs, self.has_bias = _last_layer(net, training.inputs)
         loss, labels = (
             (Softmax(), np.exp(outputs))
             if self._is_classifier
             else (Squared(), outputs)
         )
         shares = (weights / weights.sum())[:, None]
+        start = None if start is None else start[: X.shape[1]]
         self.coef = _refit(X, labels, shares, loss, alpha, start)
         self._features, self._fitted = X, X @ self.coef
         #: Where the gradient is zero, the weights are the features times these.
@@ -109,9 +102,9 @@ class RepresenterEngine(Engine):
     def scores(
         self, inputs: Rows, targets: Array | None
     ) -> tuple[Array, Iterator[Array]]:
-        queries, outputs = _last_layer(self._net, inputs)
+        queries = _last_layer(self._net, inputs)[0]
         if targets is None:
-            targets = self._net.model.choose(outputs)
+            targets = self._net.model.predict(inputs)
         columns = (
             targets if self._is_classifier else np.zeros(len(targets), dtype=np.intp)
         )
@@ -260,9 +253,9 @@ class RepresenterExplainer(RetrainingExplainer):
         net = self._network(model, training, "last")
         start = None
         if hasattr(self, "coef_"):  # on loading, they are already the optimum
-            start = np.vstack([self.coef_.T, self.intercept_][: 1 + net.has_bias[0]])
+            start = np.vstack([self.coef_.T, self.intercept_])
         engine = RepresenterEngine(net, training, self.alpha, start)
-        width = len(engine.coef) - net.has_bias[0]
+        width = len(engine.coef) - engine.has_bias
         self.coef_ = engine.coef[:width].T
         self.intercept_ = engine.coef[width:].sum(axis=0)
         self.dual_coef_ = engine.values

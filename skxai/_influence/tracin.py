@@ -6,16 +6,13 @@ from typing import Any, Self
 from .._models import Model
 from .._models.capabilities import Checkpoint, HasCheckpoints
 from .._models.training import Training
-from .._utils.sklearn_private import StrOptions, fit_context
+from .._utils.sklearn_private import fit_context
 from .._utils.typing import Estimator, Rows
-from .base import RetrainingExplainer
-from .curvature import Curvature
 from .engine import Engine
-from .gradients import TrainingGradients
-from .networks import NetworkEngine, Term
+from .network_explainer import NetworkExplainer
 
 
-class TracInExplainer(RetrainingExplainer):
+class TracInExplainer(NetworkExplainer):
     """Explain a network's predictions by gradient dot products over its training.
 
     A step on a training row lowers the query's loss by about the learning rate times
@@ -33,10 +30,14 @@ class TracInExplainer(RetrainingExplainer):
         the net's `skxai.callbacks.RecordCheckpoints`, or else the final weights alone.
     layers : str or sequence of str, optional
         The layers, or modules above them, whose parameters are used. ``"last"`` is
-        the last one to run. By default, all that are trainable.
+        the linear layer behind the output. By default, all that are trainable.
     target : {"loss", "output"}, default="loss"
         Whether the query's gradient is that of its loss, as in the paper, or of the
         explained class's log-odds or a regressor's prediction.
+    index : bool or "auto", default="auto"
+        Whether `fit` sketches a net's gradients, so that `explain` scores a shortlist
+        and not every row. ``"auto"`` does so from 512 rows on, unless the gradients'
+        factors fit in memory. `transform` never uses it.
     top_k : int, default=5
         The number of rows that `explain` finds for, and against, each query.
     n_subsets : int, default=30
@@ -88,10 +89,8 @@ class TracInExplainer(RetrainingExplainer):
     array([[1, 1, 1]])
     """
 
-    _parameter_constraints = RetrainingExplainer._parameter_constraints | {
+    _parameter_constraints = NetworkExplainer._parameter_constraints | {
         "checkpoints": [list, tuple, None],
-        "layers": [str, list, tuple, None],
-        "target": [StrOptions({"output", "loss"})],
     }
 
     def __init__(
@@ -101,6 +100,7 @@ class TracInExplainer(RetrainingExplainer):
         checkpoints: Sequence[Any] | None = None,
         layers: str | Sequence[str] | None = None,
         target: str = "loss",
+        index: bool | str = "auto",
         top_k: int = 5,
         n_subsets: int = 30,
         output_index: int | None = None,
@@ -114,6 +114,7 @@ class TracInExplainer(RetrainingExplainer):
         self.checkpoints = checkpoints
         self.layers = layers
         self.target = target
+        self.index = index
         self.top_k = top_k
         self.n_subsets = n_subsets
         self.output_index = output_index
@@ -144,15 +145,5 @@ class TracInExplainer(RetrainingExplainer):
         stages = [(model, 1.0)]
         if isinstance(model, HasCheckpoints) and self.checkpoints_:
             stages = [(model.with_weights(w), rate) for w, rate in self.checkpoints_]
-        terms = [
-            Term(
-                TrainingGradients.of(
-                    self._network(stage, training, self.layers), training
-                ),
-                Curvature(),
-                rate,
-            )
-            for stage, rate in stages
-        ]
-        units = "gradient dot product"
-        return NetworkEngine(model, training, terms, target=target, units=units)
+        nets = [(stage, training, rate) for stage, rate in stages]
+        return self._network_engine(model, training, target, nets)

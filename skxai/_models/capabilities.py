@@ -87,7 +87,7 @@ class HasBoostedTrees(Protocol):
 class HasLayers(Protocol):
     """A model whose parameters' gradients can be had row by row."""
 
-    def network(self, inputs: Rows, layers: LayerChoice) -> Network:
+    def network(self, training: Training, layers: LayerChoice) -> Network:
         """Return the source of gradients for some `layers`."""
 
 

@@ -71,7 +71,27 @@ def snapshot(estimator: Estimator) -> Estimator:
     owner = getattr(estimator, "__self__", None)
     if is_function(estimator) and not hasattr(owner, "fit"):
         return estimator
-    return deepcopy(portable(thaw(estimator)))
+    stand_ins = _with_stand_ins(thaw(estimator), list(_nets(estimator)))
+    return deepcopy(stand_ins, _without_graphs(estimator))
+
+
+def _without_graphs(obj: Any) -> dict[int, Any]:
+    """Return a memo with which `deepcopy` takes the modules in `obj`.
+
+    It refuses a tensor that has a graph, such as the weight of a pruned layer.
+    """
+    parts = [obj] if isinstance(obj, dict) else map(vars, _nets(obj))
+    modules = [
+        m for p in parts for m in p.values() if is_instance(m, "torch.nn.Module")
+    ]
+    kept = [
+        list(vars(part).values()) for module in modules for part in module.modules()
+    ]
+    return {
+        id(tensor): tensor.detach().clone()
+        for tensor in nested(kept, (list, tuple, dict))
+        if getattr(tensor, "grad_fn", None) is not None
+    }
 
 
 def is_same_model(given: Any, copy: Any) -> bool:
@@ -92,14 +112,19 @@ def portable(obj: Any) -> Any:
     a script or notebook to a worker. The stand-ins leave the module to the outer
     pickler, and load as ordinary nets.
     """
-    stand_ins = {
-        id(net): _NetStandIn(net)
+    nets = [
+        net
         for net in _nets(obj)
         # Only skorch's own way lets a GPU's net load where there is no GPU.
         if str(net.device) == "cpu"
         or getattr(net.module, "__module__", 0) == "__main__"
-    }
-    return deepcopy(obj, stand_ins) if stand_ins else obj
+    ]
+    return _with_stand_ins(obj, nets)
+
+
+def _with_stand_ins(obj: Any, nets: list[Estimator]) -> Any:
+    stand_ins = {id(net): _NetStandIn(net) for net in nets}
+    return deepcopy(obj, stand_ins | _without_graphs(obj)) if nets else obj
 
 
 class _NetStandIn:

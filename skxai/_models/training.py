@@ -25,6 +25,12 @@ class Training:
     #: The steps whose part in training had to be replayed.
     replayed: tuple[str, ...] = ()
 
+    @property
+    def loss_targets(self) -> Array:
+        """What a network's loss was given: the targets, or those of every output."""
+        is_one = self.labels.ndim == 1
+        return self.targets if is_one else self.labels.astype(np.float64)
+
     def folded_weights(self, X: Matrix) -> Array:
         """Give the first copy of an oversampled row the weight of all its copies.
 

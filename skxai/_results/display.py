@@ -9,7 +9,7 @@ from narwhals.dependencies import is_into_series
 from scipy import sparse
 
 from .._utils.images import ImageLayout
-from .._utils.rows import as_rows, is_dataset, is_frame, n_rows
+from .._utils.rows import LABEL_KEYS, as_rows, is_dataset, is_frame, n_rows
 from .._utils.typing import Array, Rows
 
 # Unnamed columns beyond this many are pixels or embeddings, which nobody reads.
@@ -26,12 +26,20 @@ def materialise(X: Rows) -> Rows:
     """Read a Dataset's inputs into memory. Other containers come back as they are."""
     if not is_dataset(X):
         return X
-    items = [X[i][0] for i in range(len(X))]
+    items = [X[i] for i in range(len(X))]
+    items = [item[0] if isinstance(item, list | tuple) else item for item in items]
     if isinstance(items[0], Mapping):
-        return {key: np.stack([as_rows(x[key]) for x in items]) for key in items[0]}
-    return np.stack(
-        [as_rows(x[0] if isinstance(x, list | tuple) else x) for x in items]
-    )
+        keys = [key for key in items[0] if key not in LABEL_KEYS]
+        return {key: _stacked([item[key] for item in items]) for key in keys}
+    return _stacked([x[0] if isinstance(x, list | tuple) else x for x in items])
+
+
+def _stacked(values: list[Any]) -> Array:
+    """Join rows in one array, of objects if they differ in shape."""
+    rows = [np.asarray(x) if isinstance(x, str) else as_rows(x) for x in values]
+    if len({row.shape for row in rows}) == 1:
+        return np.stack(rows)
+    return np.fromiter(rows, object)
 
 
 def columns(X: Rows) -> dict[str, list[Any]]:

@@ -18,4 +18,4 @@ def require(module: str, *, extra: str) -> Any:
 def is_instance(obj: object, qualified_name: str) -> bool:
     """Test `obj` against a class such as ``"torch.Tensor"`` without importing it."""
     module, _, name = qualified_name.rpartition(".")
-    return module in sys.modules and isinstance(obj, getattr(sys.modules[module], name))
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))

@@ -12,6 +12,9 @@ from .optional import is_instance
 from .sklearn_private import num_samples, safe_indexing
 from .typing import Array, Matrix, Rows
 
+#: Where an item of a Dataset that is a dict holds its label.
+LABEL_KEYS = "labels", "label"
+
 
 def is_frame(X: Rows) -> bool:
     """Tell whether `X` is a pandas, polars or other data frame."""
@@ -19,8 +22,8 @@ def is_frame(X: Rows) -> bool:
 
 
 def is_dataset(X: Rows) -> bool:
-    """Tell whether `X` is a torch Dataset."""
-    return is_instance(X, "torch.utils.data.Dataset")
+    """Tell whether `X` is a torch Dataset, or one of Hugging Face's."""
+    return any(is_instance(X, f"{m}.Dataset") for m in ("torch.utils.data", "datasets"))
 
 
 def as_rows(X: Rows) -> Rows:
@@ -34,7 +37,8 @@ def as_rows(X: Rows) -> Rows:
     if isinstance(X, Mapping):
         return {key: as_rows(field) for key, field in X.items()}
     if is_instance(X, "torch.Tensor"):
-        return X.detach().cpu().numpy()
+        is_bfloat = str(X.dtype) == "torch.bfloat16"  # which NumPy lacks
+        return (X.float() if is_bfloat else X).detach().cpu().numpy()
     if is_instance(X, "skorch.helper.SliceDataset") and X.idx == 0:
         return X.dataset if X.indices is None else take(X.dataset, X.indices_)
     if is_frame(X) or is_into_series(X) or is_dataset(X):

@@ -1,5 +1,7 @@
 """Every private name that skxai takes from scikit-learn."""
 
+from importlib import import_module
+
 from sklearn.base import _fit_context as fit_context
 from sklearn.calibration import _SigmoidCalibration as SigmoidCalibration
 from sklearn.linear_model._base import LinearClassifierMixin
@@ -17,6 +19,9 @@ from sklearn.utils._param_validation import (
 from sklearn.utils.validation import _check_sample_weight as check_sample_weight
 from sklearn.utils.validation import _num_samples as num_samples
 
+# Its type hints would make mypy take the rest of scikit-learn for typed.
+array_api_compat = import_module("sklearn.externals.array_api_compat")
+
 __all__ = [
     "ACTIVATIONS",
     "DERIVATIVES",
@@ -27,6 +32,7 @@ __all__ = [
     "Options",
     "SigmoidCalibration",
     "StrOptions",
+    "array_api_compat",
     "check_sample_weight",
     "fit_context",
     "num_samples",

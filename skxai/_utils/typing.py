@@ -14,3 +14,5 @@ Rows: TypeAlias = Any
 Estimator: TypeAlias = Any
 #: `numpy.matmul`, or the same product on another library's threads.
 Matmul: TypeAlias = Callable[[Array, Array], Array]
+#: A NumPy array, or a torch tensor on the device of its net.
+DeviceArray: TypeAlias = Any

@@ -1,6 +1,14 @@
 """Per-row gradients of a network's parameters, layer by layer and factored."""
 
 from .base import LayerChoice, Network, Pass
-from .blocks import Lookup, Outer, prefers_factors
+from .blocks import Flat, Outer, joined, prefers_factors
 
-__all__ = ["LayerChoice", "Lookup", "Network", "Outer", "Pass", "prefers_factors"]
+__all__ = [
+    "Flat",
+    "LayerChoice",
+    "Network",
+    "Outer",
+    "Pass",
+    "joined",
+    "prefers_factors",
+]

@@ -1,9 +1,11 @@
 """What each kind of network provides to the gradient-based explainers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from ..._utils.typing import Array, Matmul, Rows
+import numpy as np
+
+from ..._utils.typing import Array, DeviceArray, Matrix, Rows
 from ..base import Model
 from .blocks import Outer
 
@@ -21,8 +23,8 @@ class Pass(Protocol):
     #: for the chosen output.
     outputs: Array
 
-    def at_output(self, output: int) -> "Pass":
-        """Return the same pass, with `outputs` for another of several outputs."""
+    def predicted(self) -> Array:
+        """Return the predicted targets."""
 
     def seed(self, gradient: Array) -> Array:
         """Turn a gradient by `outputs` into a seed."""
@@ -34,6 +36,12 @@ class Pass(Protocol):
         (rows, outputs) targets the whole.
         """
 
+    def loss_roots(self, targets: Array) -> Array:
+        """Return (roots, rows, width) seeds, whose outer products sum to the Hessian.
+
+        That is the Hessian of each row's training loss by its raw outputs.
+        """
+
     def blocks(self, seed: Array) -> Iterator[Outer]:
         """Backpropagate, and yield each layer's per-row gradients."""
 
@@ -42,38 +50,46 @@ class Network(Protocol):
     """Some layers of a model."""
 
     model: Model
-    matmul: Matmul
+    #: The precision of the gradients.
+    dtype: np.dtype[Any]
     #: The layers' names, and their (inputs, outputs) shapes, bias included.
     names: list[str]
     shapes: list[tuple[int, int]]
-    #: Trainable parameters that were asked for but cannot be used.
-    skipped: list[str]
-    #: For each layer, the outer products in a row's gradient, and if it has a bias.
+    #: For each layer, the outer products in a typical row's gradient.
     positions: list[int]
-    has_bias: list[bool]
+    #: Any reason to distrust the gradients.
+    doubt: str
+
+    def asarray(self, values: Array) -> DeviceArray:
+        """Return an array in the network's library and on its device, to be read."""
 
     def passes(self, inputs: Rows) -> Iterator[Pass]:
         """Run the inputs forward, in batches."""
 
     def penalties(self, n_trained: float) -> list[Array]:
-        """Return the weight decay on the summed loss, for each layer's inputs."""
+        """Return the weight decay on the summed loss, for each layer's parameters."""
 
-    def mixed_gradient(self, row: Rows, target: Array, vectors: list[Array]) -> Array:
+    def last_layer(self, inputs: Rows) -> tuple[Matrix, Array, bool]:
+        """Return the last linear layer's inputs, the outputs, and if it has a bias."""
+
+    def mixed_gradient(
+        self, row: Rows, target: Array, vectors: list[DeviceArray]
+    ) -> Array:
         """Return the gradient by one row's input of its loss gradient dot `vectors`."""
 
 
-def choose(names: Sequence[str], layers: LayerChoice, model_name: str) -> list[str]:
-    """Return those of `names`, given in the order they run, that `layers` selects."""
-    if layers is None:
-        return list(names)
-    chosen: set[str] = set()
-    for wanted in [layers] if isinstance(layers, str) else layers:
-        found = [name for name in names if f"{name}.".startswith(f"{wanted}.")]
-        if wanted == "last":
-            found = list(names[-1:])
-        if not found:
-            raise ValueError(
-                f"{model_name} has no layer {wanted!r}. Choose from {['last', *names]}."
-            )
-        chosen.update(found)
-    return [name for name in names if name in chosen]
+def listed(layers: str | Sequence[str]) -> list[str]:
+    """Return one name, or several, as a list."""
+    return [layers] if isinstance(layers, str) else list(layers)
+
+
+def is_within(name: str, wanted: str) -> bool:
+    """Tell whether a dotted name is `wanted`, or lies below it."""
+    return f"{name}.".startswith(f"{wanted}.")
+
+
+def no_such_layer(wanted: str, names: Sequence[str], model_name: str) -> ValueError:
+    """Word the refusal of a name in `layers`."""
+    return ValueError(
+        f"{model_name} has no layer {wanted!r}. Choose from {['last', *names]}."
+    )

@@ -1,18 +1,24 @@
-"""The gradients of one layer for a batch of rows, kept as their factors."""
+"""The gradients of one layer for a batch of rows, kept as their factors.
 
+The arithmetic is the same for NumPy and for torch, and stays on the factors' device.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from operator import matmul
+from typing import Any, Self
 
-import numpy as np
 from scipy import sparse
 
-from ..._kernels import inner, paired_inner
+from ..._kernels import inner
+from ..._utils.arrays import concat, eye, namespace, row_dots, zeros
 from ..._utils.blocks import runs
-from ..._utils.rows import dense
-from ..._utils.typing import Array, Matmul, Matrix
+from ..._utils.typing import Array, DeviceArray
 
 # Per-row gradients are built in pieces of this many numbers, and dropped after use.
 _FLAT_CELLS = 2**23
+# A matrix of second moments that is wider than this keeps only its diagonal.
+_MAX_MOMENTS = 5000
 
 
 def prefers_factors(n_inputs: int, n_outputs: int, positions: int) -> bool:
@@ -23,150 +29,241 @@ def prefers_factors(n_inputs: int, n_outputs: int, positions: int) -> bool:
     )
 
 
+def times(values: DeviceArray, matrix: DeviceArray | None) -> DeviceArray:
+    """Multiply by a matrix, which may be given by its diagonal, or be None for I."""
+    if matrix is None:
+        return values
+    if matrix.ndim == 2:
+        return values @ matrix
+    if sparse.issparse(values):
+        return values.multiply(matrix).tocsr()
+    return values * matrix
+
+
+def second_moments(
+    values: DeviceArray, weights: DeviceArray, limit: int
+) -> DeviceArray:
+    """Sum the rows' weighted outer products, or their squares if wider than `limit`."""
+    values = times(values.T, weights**0.5)
+    return (
+        row_dots(values, values)
+        if values.shape[0] > limit
+        else inner(values, values, matmul)
+    )
+
+
 @dataclass(frozen=True)
 class Outer:
     """Row i's gradient is the sum over its positions t of inputs[i, t] ⊗ deltas[i, t].
 
     A dense layer has one position, a convolution one for each output pixel, and a
     transformer's layer one for each token. A bias is a last input that is always 1.
+    A gradient with no useful factors is the delta of a single input that is 1.
     """
 
-    #: (rows * positions, n_inputs), dense or sparse.
-    inputs: Matrix
+    #: (rows * positions, n_inputs). A SciPy matrix has one position.
+    inputs: DeviceArray
     #: (rows, positions, n_outputs) gradients by the layer's output.
-    deltas: Array
-    matmul: Matmul = np.matmul
+    deltas: DeviceArray
+
+    @classmethod
+    def of_vectors(cls, gradients: DeviceArray) -> "Outer":
+        """Hold (rows, parameters) gradients as they are."""
+        return Outer(zeros(gradients, len(gradients), 1) + 1, gradients[:, None])
 
     def __len__(self) -> int:
         return len(self.deltas)
 
     @property
-    def size(self) -> int:
-        """The number of parameters."""
-        return self.inputs.shape[1] * self.deltas.shape[2]
+    def shape(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs."""
+        return self.inputs.shape[1], self.deltas.shape[2]
 
     @property
-    def is_rank_one(self) -> bool:
-        """Whether each row's gradient is a single outer product."""
-        return self.deltas.shape[1] == 1
+    def size(self) -> int:
+        """The number of parameters."""
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def positions(self) -> int:
+        """The number of outer products in each row's gradient."""
+        return self.deltas.shape[1]
 
     @property
     def is_compact(self) -> bool:
         """Whether the factors are the best form to keep the gradients in."""
-        return prefers_factors(self.inputs.shape[1], *self.deltas.shape[:0:-1])
+        return prefers_factors(*self.shape, self.positions)
 
-    def take(self, rows: slice) -> Self:
-        """Select a run of rows."""
-        start, stop, _ = rows.indices(len(self))
-        if stop - start == len(self):
+    @property
+    def inputs_by_row(self) -> DeviceArray:
+        """The inputs as a dense (rows, positions, width) array."""
+        inputs = self.inputs.toarray() if sparse.issparse(self.inputs) else self.inputs
+        return inputs.reshape(len(self), self.positions, -1)
+
+    @property
+    def flat_deltas(self) -> DeviceArray:
+        """The deltas as a (rows * positions, width) array."""
+        return self.deltas.reshape(-1, self.shape[1])
+
+    def take(self, rows: slice | Array) -> Self:
+        """Select rows."""
+        if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
-        positions = self.deltas.shape[1]
-        inputs = self.inputs[start * positions : stop * positions]
+        if self.positions == 1:
+            inputs = self.inputs[rows]
+        else:
+            inputs = self.inputs_by_row[rows].reshape(-1, self.inputs.shape[1])
         return replace(self, inputs=inputs, deltas=self.deltas[rows])
 
-    def flatten(self) -> Matrix:
+    def padded(self, positions: int) -> Self:
+        """Add positions that contribute nothing."""
+        if not (extra := positions - self.positions):
+            return self
+        inputs, deltas = (
+            concat([x, zeros(x, len(self), extra, x.shape[2])], axis=1)
+            for x in (self.inputs_by_row, self.deltas)
+        )
+        return replace(self, inputs=inputs.reshape(-1, inputs.shape[2]), deltas=deltas)
+
+    def plus(self, other: Self) -> Self:
+        """Add another gradient to each row's, as more positions."""
+        inputs = concat([self.inputs_by_row, other.inputs_by_row], axis=1)
+        deltas = concat([self.deltas, other.deltas], axis=1)
+        return replace(self, inputs=inputs.reshape(-1, inputs.shape[2]), deltas=deltas)
+
+    def zeroed(self) -> Self:
+        """Return gradients of the same form that are all zero."""
+        return replace(self, inputs=self.inputs * 0, deltas=self.deltas * 0)
+
+    def astype(self, dtype: Any) -> Self:
+        """Return the gradients in another precision."""
+        if self.deltas.dtype == dtype:
+            return self
+        # The inputs of an embedding are indices. SciPy promotes its own matrices.
+        xp, inputs = namespace(self.deltas), self.inputs
+        if inputs.dtype == self.deltas.dtype and not sparse.issparse(inputs):
+            inputs = xp.astype(inputs, dtype)
+        return replace(self, inputs=inputs, deltas=xp.astype(self.deltas, dtype))
+
+    def flatten(self) -> DeviceArray:
         """Return (rows, parameters) gradients, each an (inputs, outputs) matrix."""
-        inputs = (
-            dense(self.inputs)
-            .reshape(len(self), self.deltas.shape[1], -1)
-            .swapaxes(1, 2)
-        )
-        outer = (
-            inputs * self.deltas
-            if self.is_rank_one
-            else self.matmul(inputs, self.deltas)
-        )
+        inputs = self.inputs_by_row.swapaxes(1, 2)
+        outer = inputs * self.deltas if self.positions == 1 else inputs @ self.deltas
         return outer.reshape(len(self), -1)
 
     def pieces(self) -> list[slice]:
         """Split the rows so that the flat gradients of each piece are small."""
         return runs(len(self), _FLAT_CELLS // self.size)
 
-    def project(self, vectors: Matrix) -> Array:
-        """Return (vectors, rows) dot products with (vectors, parameters) `vectors`."""
-        if self.is_rank_one and (vectors.shape[0] < 32 or sparse.issparse(self.inputs)):
-            matrices = dense(vectors).reshape(
-                vectors.shape[0], self.inputs.shape[1], -1
+    def transformed(
+        self, left: DeviceArray | None, right: DeviceArray | None
+    ) -> "Outer":
+        """Return the gradients with their inputs `times` left, and deltas right."""
+        n, (a, d) = len(self), self.shape
+        if left is not None and self.positions > 2 * d:
+            # Summing over the positions first leaves only one for each output.
+            inputs = times(self.deltas, right).swapaxes(1, 2) @ self.inputs_by_row
+            identity = eye(inputs, inputs.shape[1])
+            return Outer(
+                times(inputs.reshape(-1, a), left),
+                namespace(inputs).broadcast_to(identity, (n, *identity.shape)),
             )
-            return np.array(
-                [
-                    paired_inner(
-                        inner(self.inputs, matrix.T, self.matmul), self.deltas[:, 0]
-                    )
-                    for matrix in matrices
-                ]
-            )
-        return np.hstack(
-            [
-                inner(vectors, self.take(rows).flatten(), self.matmul)
-                for rows in self.pieces()
-            ]
-        )
+        return Outer(times(self.inputs, left), times(self.deltas, right))
 
-    def combine(self, weights: Array) -> Array:
+    def input_moments(self, kept: DeviceArray, weights: DeviceArray) -> DeviceArray:
+        """Return the `second_moments` of the inputs at the `kept` flat positions."""
+        return second_moments(self.inputs[kept], weights, _MAX_MOMENTS)
+
+    def delta_moments(self, kept: DeviceArray, weights: DeviceArray) -> DeviceArray:
+        """Return those of the deltas, of which an unfactored layer has one a row."""
+        limit = _MAX_MOMENTS if self.shape[0] > 1 else _MAX_MOMENTS // 2
+        return second_moments(self.flat_deltas[kept], weights, limit)
+
+    def project(self, vectors: DeviceArray) -> DeviceArray:
+        """Return (vectors, rows) dot products with (vectors, parameters) `vectors`."""
+        # For a few vectors, writing out each row's gradient is the greater cost.
+        is_few = len(vectors) < (32 if self.positions == 1 else 2)
+        if is_few or sparse.issparse(self.inputs):
+            dots = [
+                row_dots(self.inputs @ vectors[i].reshape(self.shape), self.flat_deltas)
+                for i in range(len(vectors))
+            ]
+            stacked = namespace(vectors).stack(dots)
+            return stacked.reshape(len(vectors), len(self), -1).sum(axis=2)
+        parts = [vectors @ self.take(rows).flatten().T for rows in self.pieces()]
+        return concat(parts, axis=1)
+
+    def combine(self, weights: DeviceArray) -> DeviceArray:
         """Return (sums, parameters) sums of the gradients, by (sums, rows) weights."""
         sums = [
-            inner(
-                self.inputs.T,
-                (self.deltas * row[:, None, None]).reshape(-1, self.deltas.shape[2]).T,
-                self.matmul,
-            )
-            for row in weights
+            self.inputs.T
+            @ (self.deltas * weights[i, :, None, None]).reshape(-1, self.shape[1])
+            for i in range(len(weights))
         ]
-        return np.reshape(sums, (len(weights), -1))
+        return namespace(weights).stack(sums).reshape(len(weights), -1)
 
-    def products(self, other: "Outer") -> Array:
+    def input_products(self, other: Self) -> DeviceArray:
+        """Return the dot products between all positions' inputs."""
+        return inner(self.inputs, other.inputs, matmul)
+
+    def products(self, other: Self) -> DeviceArray:
         """Return the dot product of each of these gradients with each of `other`."""
-        if not other.is_compact:
-            return other.project(self.flatten())
-        (n, own, width), (m, others, _) = self.deltas.shape, other.deltas.shape
+        own, others = self.positions, other.positions
+        if not prefers_factors(*self.shape, round((own * others) ** 0.5)):
+            parts = [other.project(self.take(r).flatten()) for r in self.pieces()]
+            return concat(parts)
+        n, m = len(self), len(other)
         if len(pieces := runs(m, _FLAT_CELLS // (n * own * others))) > 1:
-            return np.hstack([self.products(other.take(rows)) for rows in pieces])
-        products = inner(
-            self.deltas.reshape(-1, width), other.deltas.reshape(-1, width), self.matmul
-        )
-        products *= inner(self.inputs, other.inputs, self.matmul)
-        return (
-            products
-            if own == others == 1
-            else products.reshape(n, own, m, others).sum(axis=(1, 3))
-        )
+            return concat([self.products(other.take(r)) for r in pieces], axis=1)
+        products = self.flat_deltas @ other.flat_deltas.T
+        products *= self.input_products(other)
+        if own == others == 1:
+            return products
+        return products.reshape(n, own, m, others).sum(axis=(1, 3))
 
-    def paired_products(self, other: "Outer") -> Array:
+    def paired_input_products(self, other: Self) -> DeviceArray:
+        """Return the (rows, positions, positions) dot products within each row."""
+        if sparse.issparse(self.inputs):
+            return row_dots(self.inputs, other.inputs)[:, None, None]
+        return self.inputs_by_row @ other.inputs_by_row.swapaxes(1, 2)
+
+    def paired_products(self, other: Self) -> DeviceArray:
         """Return the dot product of each gradient with the same row's in `other`."""
-        if self.is_rank_one:
-            return paired_inner(self.deltas[:, 0], other.deltas[:, 0]) * paired_inner(
-                self.inputs, other.inputs
-            )
         if self.is_compact:
-            a, b = (x.inputs.reshape(*x.deltas.shape[:2], -1) for x in (self, other))
-            return (
-                (a @ b.swapaxes(1, 2)) * (self.deltas @ other.deltas.swapaxes(1, 2))
-            ).sum(axis=(1, 2))
-        return np.concatenate(
-            [
-                paired_inner(self.take(rows).flatten(), other.take(rows).flatten())
-                for rows in self.pieces()
-            ]
-        )
+            deltas = self.deltas @ other.deltas.swapaxes(1, 2)
+            return (self.paired_input_products(other) * deltas).sum(axis=(1, 2))
+        parts = [
+            row_dots(self.take(rows).flatten(), other.take(rows).flatten())
+            for rows in self.pieces()
+        ]
+        return concat(parts)
+
+
+def joined(blocks: Sequence[Outer]) -> Outer:
+    """Concatenate one layer's batches of rows."""
+    positions = max(block.positions for block in blocks)
+    blocks = [block.padded(positions) for block in blocks]
+    return replace(
+        blocks[0],
+        inputs=concat([block.inputs for block in blocks]),
+        deltas=concat([block.deltas for block in blocks]),
+    )
 
 
 @dataclass(frozen=True)
-class Lookup(Outer):
-    """An embedding, whose sparse inputs have at most one entry at each position."""
+class Flat:
+    """One layer's (rows, parameters) gradients, where factors would not pay."""
 
-    @property
-    def is_compact(self) -> bool:
-        return self.is_rank_one
+    values: DeviceArray
 
-    def flatten(self) -> Matrix:
-        entries, (n, positions, width) = self.inputs.tocoo(), self.deltas.shape
-        values = entries.data[:, None] * self.deltas.reshape(-1, width)[entries.row]
-        columns = entries.col[:, None].astype(np.int64) * width + np.arange(width)
-        rows = np.repeat(entries.row // positions, width)
-        return sparse.csr_array(
-            (values.ravel(), (rows, columns.ravel())), (n, self.size)
-        )
+    def take(self, rows: slice | Array) -> "Flat":
+        """Select rows."""
+        return Flat(self.values[rows])
 
-    def pieces(self) -> list[slice]:
-        return [slice(0, len(self))]
+    def flatten(self) -> DeviceArray:
+        """Return the values."""
+        return self.values
+
+    def products(self, other: Outer) -> DeviceArray:
+        """Return the dot product of each of these gradients with each of `other`."""
+        return other.astype(self.values.dtype).project(self.values)

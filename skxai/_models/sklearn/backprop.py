@@ -1,7 +1,6 @@
 """Per-row gradients of scikit-learn's MLPs and plain linear models, in NumPy."""
 
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +8,12 @@ from scipy.special import expit, log_softmax
 
 from ..._utils.blocks import runs
 from ..._utils.rows import dense, stack
-from ..._utils.typing import Array, Matmul, Matrix, Rows
+from ..._utils.typing import Array, Matrix, Rows
 from ..base import Model
-from ..layers.base import LayerChoice, choose
+from ..layers.base import LayerChoice, listed, no_such_layer
 from ..layers.blocks import Outer
 from ..links import per_class
+from ..losses import Softmax
 from .dense import DenseNetwork
 
 _ROWS_PER_PASS = 2048
@@ -26,6 +26,8 @@ class NumpyNetwork:
     decay `alpha` comes with every batch of `batch_size` rows, or else once.
     """
 
+    doubt = ""
+
     def __init__(
         self,
         model: Model,
@@ -37,20 +39,25 @@ class NumpyNetwork:
         alpha: float = 0,
         batch_size: int | None = None,
     ) -> None:
-        self.matmul: Matmul = np.matmul
         self.model, self.stacked = model, stacked
+        self.dtype = stacked.weights[0].dtype
         self.is_exp, self.bias_width = is_exp, int(has_bias)
         self._alpha, self._batch_size = alpha, batch_size
         known = [*stacked.hidden, "output"]
-        self.names = choose(known, layers, model.name)
+        wanted = known if layers is None else listed(layers)
+        wanted = ["output" if name == "last" else name for name in wanted]
+        if unknown := [name for name in wanted if name not in known]:
+            raise no_such_layer(unknown[0], known, model.name)
+        self.names = [name for name in known if name in wanted]
         self.depths = [known.index(name) for name in self.names]
         self.shapes = [
             (len(stacked.weights[i]) + self.bias_width, stacked.weights[i].shape[1])
             for i in self.depths
         ]
         self.positions = [1] * len(self.names)
-        self.has_bias = [bool(self.bias_width)] * len(self.names)
-        self.skipped: list[str] = []
+
+    def asarray(self, values: Array) -> Array:
+        return values
 
     def passes(self, inputs: Rows) -> Iterator["NumpyPass"]:
         X = self.model.numeric(inputs)
@@ -62,13 +69,19 @@ class NumpyNetwork:
     def penalties(self, n_trained: float) -> list[Array]:
         alpha = self._alpha * max(1, n_trained / (self._batch_size or n_trained))
         return [
-            np.append(np.full(n_inputs - 1, alpha, float), 0)
-            for n_inputs, _ in self.shapes
+            np.repeat([alpha, 0.0], [(a - self.bias_width) * d, self.bias_width * d])
+            for a, d in self.shapes
         ]
+
+    def last_layer(self, inputs: Rows) -> tuple[Matrix, Array, bool]:
+        found = [(run.values[-2], run.outputs) for run in self.passes(inputs)]
+        features, outputs = map(stack, zip(*found, strict=True))
+        return features, outputs, bool(self.bias_width)
 
     def mixed_gradient(self, row: Rows, target: Array, vectors: list[Array]) -> Array:
         # The derivatives commute: see how the input's gradient moves with the weights.
         x = dense(self.model.numeric(row)).astype(np.float64)
+        vectors = list(map(np.reshape, vectors, self.shapes))
         step = 1e-6 / (max(np.abs(vector).max() for vector in vectors) or 1)
 
         def input_gradient(step: float) -> Array:
@@ -97,10 +110,7 @@ class NumpyPass:
         self.network, self.stacked = network, stacked
         self.values = stacked.forward(X)
         self._raw = self.values[-1].astype(np.float64)
-        self._look_at(network.model.output_index or 0)
-
-    def _look_at(self, output: int) -> None:
-        model = self.network.model
+        model, output = network.model, network.model.output_index or 0
         self._columns = slice(output, output + 1 if model.n_outputs > 1 else None)
         raw = self._raw[:, self._columns]
         if model.is_classifier:
@@ -108,10 +118,8 @@ class NumpyPass:
         else:
             self.outputs = np.exp(raw) if self.network.is_exp else raw
 
-    def at_output(self, output: int) -> "NumpyPass":
-        twin = copy(self)
-        twin._look_at(output)
-        return twin
+    def predicted(self) -> Array:
+        return self.network.model.choose(self.outputs)
 
     def _spread(self, seed: Array) -> Array:
         """Put the chosen output's seed among zeros for the others."""
@@ -138,6 +146,16 @@ class NumpyPass:
         if is_classifier:
             return self.seed(-np.eye(self.outputs.shape[1])[targets])
         return self._spread(self.outputs - targets[:, None])
+
+    def loss_roots(self, targets: Array) -> Array:
+        raw, is_classifier = self._raw, self.network.model.is_classifier
+        if is_classifier and targets.ndim == 1 and raw.shape[1] > 1:
+            return np.moveaxis(Softmax().root(self.outputs, self.outputs), 2, 0)
+        if is_classifier:
+            curvature = expit(raw) * expit(-raw)
+        else:
+            curvature = np.exp(raw) if self.network.is_exp else np.ones_like(raw)
+        return np.eye(raw.shape[1])[:, None] * np.sqrt(curvature)
 
     def blocks(self, seed: Array) -> Iterator[Outer]:
         seed = seed.astype(self.values[-1].dtype)

@@ -202,7 +202,7 @@ class PlainLinearModel(ConvexLinearModel):
             return super().logits(inputs)
         return per_class(self.estimator.decision_function(inputs))
 
-    def network(self, inputs: Rows, layers: LayerChoice) -> NumpyNetwork:
+    def network(self, training: Training, layers: LayerChoice) -> NumpyNetwork:
         if self._linked and self._linked.one_vs_rest:
             raise ValueError(
                 f"A one-vs-rest {self.name} is no network. Use InfluenceExplainer."

@@ -9,6 +9,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from ..._utils.typing import Array, Estimator, Matrix, Rows
 from ..base import Model
 from ..layers import LayerChoice
+from ..training import Training
 from .backprop import NumpyNetwork
 from .dense import DenseGradients, DenseNetwork, exact_gradients
 from .holdout import without_validation_rows
@@ -35,7 +36,7 @@ class MLPModel(Model):
     def input_gradients(self, inputs: Rows, layer: str) -> DenseGradients | None:
         return exact_gradients(self, self._stack, layer)
 
-    def network(self, inputs: Rows, layers: LayerChoice) -> NumpyNetwork:
+    def network(self, training: Training, layers: LayerChoice) -> NumpyNetwork:
         mlp, batch_size = self.estimator, None
         if mlp.solver != "lbfgs":
             batch_size = 200 if mlp.batch_size == "auto" else mlp.batch_size

@@ -2,10 +2,8 @@
 
 import inspect
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from copy import deepcopy
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,116 +12,144 @@ import joblib
 import narwhals as nw
 import numpy as np
 import torch
-from scipy import sparse
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from ..._utils.blocks import runs
-from ..._utils.randomness import kept_random_state
-from ..._utils.rows import as_rows, is_dataset, is_frame, n_rows, take
+from ..._utils.rows import as_rows, is_dataset, is_frame, n_rows, spaced, take
 from ..._utils.typing import Array, Estimator, Matrix, Rows
 from ..base import Model
 from ..capabilities import Checkpoint
-from ..copying import is_net, replaced
+from ..copying import is_net, replaced, snapshot
 from ..layers import LayerChoice
 from ..links import are_probabilities
 from ..targets import Targets
-from . import training
+from ..training import Training
+from . import loading, modules, training
 from .input_gradients import NetGradients
+from .last import LastLayer, find_layers
+from .link import Link, overrides
 from .network import TorchNetwork
-from .tensors import Batch, first_tensor, map_fields, to_numpy
+from .running import Runner
+from .tensors import Batch, main_tensor, map_fields, to_numpy
 
-_LOGIT_LOSSES = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss)
-_BINARY_LOSSES = (nn.BCELoss, nn.BCEWithLogitsLoss)
-_PROBABILITY_LOSSES = (nn.NLLLoss, nn.BCELoss)
-# Hooks belong to the module, which joblib's threads share.
-_FORWARD_LOCK = threading.RLock()
-
-
-def _channels_last(_: str, tensor: Tensor) -> Tensor:
-    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+_BINARY_LOSSES = nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
+_CLASS_LOSSES = nn.CrossEntropyLoss, nn.NLLLoss, *_BINARY_LOSSES
+# The methods through which skorch turns a module's output into a prediction.
+_PREDICTING = "evaluation_step", "forward_iter", "predict_proba"
+_PROBE_ROWS = 6
 
 
 class NetModel(Model):
     """A private copy of a skorch net, run in eval mode on its own device."""
 
     has_own_threads = True
-
-    _floats: frozenset[str] = frozenset()
-    _channels_last = False
+    runner: Runner
+    link: Link
+    #: Whether a method of the user's predicts from more than the module's output.
+    _is_opaque = False
 
     @classmethod
     def handles(cls, estimator: Estimator) -> bool:
         return is_net(estimator)
-
-    @property
-    def module(self) -> nn.Module:
-        """The torch module."""
-        return self.estimator.module_
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The type of the net's weights."""
-        return next(p.dtype for p in self.module.parameters() if p.is_floating_point())
 
     def prepare(self, X: Rows) -> Rows:
         """Run the preprocessing, and turn a frame into what the module takes."""
         inputs = super().prepare(X)
         return self._from_frame(nw.from_native(inputs)) if is_frame(inputs) else inputs
 
-    @torch.no_grad()
     def inspect(self, inputs: Rows) -> None:
-        """Learn the net's inputs and outputs from two rows."""
-        self.module.eval()
-        self._probe = take(inputs, slice(2))
-        batch = next(self.batches(self._probe, 2))
-        map_fields(self._note_float, batch)
-        self._first_outputs = self.forward(batch)
-        # Convolutions and pooling run about twice as fast in this layout, but a
-        # module that calls `view` on a feature map cannot take it.
-        with suppress(ValueError):
-            self.forward(map_fields(_channels_last, batch))
-            self._channels_last = True
+        """Learn the net's inputs and outputs from a few rows."""
+        self._probe = take(inputs, spaced(n_rows(inputs), _PROBE_ROWS))
+        self._as_given = net = self.estimator
+        plain = {
+            name: modules.uncompiled(module).eval()
+            for name, module in modules.modules_of(net).items()
+        }
+        self._start(replaced(net, **plain))
+        if self.runner.dtype.itemsize < 4:  # where results depend on the batch size
+            self._restart(torch.float32)
+        if self.link.reads_probabilities and not self.link.squash:
+            # No known function made them, so only more precision stops an underflow.
+            takes_log = are_probabilities(to_numpy(self._first_outputs))
+            self._restart(self.link.dtype, takes_log=takes_log and self.n_outputs == 1)
+        self._follow_overrides()
 
-    def _note_float(self, name: str, tensor: Tensor) -> None:
-        # Integer queries are then cast, where otherwise they are taken for tokens.
-        if tensor.is_floating_point():
-            self._floats |= {name}
-
-    @torch.no_grad()
-    def find_fault(self) -> str:
-        """Compare the module's outputs, as they are read here, with the net's own."""
-        method, net = self.methods[0], self.estimator
-        rows = self._probe
-        if not self._has_loader(rows):
-            rows = map_fields(lambda _, x: x.cpu(), next(self.batches(rows, 2)))
-        with _FORWARD_LOCK, torch.random.fork_rng(), kept_random_state():
-            try:
-                own = getattr(net, method)(rows)
-            except Exception:
-                return ""  # a net that skorch cannot run has nothing to contradict
-            raw = self.forward(next(self.batches(self._probe, 2)))
-        if not torch.allclose(raw, self._first_outputs, rtol=1e-3, atol=1e-4):
-            return ""  # outputs that change from call to call cannot be compared
-        found = np.hstack(
-            [
-                to_numpy(self.chosen_output(raw, output))
-                for output in range(self.n_outputs)
-            ]
+    def _start(self, net: Estimator, *, takes_log: bool = False) -> None:
+        self.runner, self.estimator = Runner(net, self._probe, takes_log=takes_log), net
+        first = self.runner.first
+        self._first_outputs = main_tensor(first.whole).reshape(first.raw.shape)
+        self.link = Link(
+            net, first.squash, first.raw, self.n_outputs, self.is_classifier
         )
-        if self.is_classifier:
-            # skorch puts the positive classes last, after any negative ones.
-            is_binary = raw[0].numel() == self.n_outputs
-            found = np.exp(found[:, 1::2] if is_binary else found)
-        own = np.reshape(own, (len(found), -1))[:, -found.shape[1] :]
-        return self.compare(found, own, method)
+
+    def _restart(self, dtype: torch.dtype, *, takes_log: bool = False) -> None:
+        net = snapshot(self.estimator)
+        for module in modules.modules_of(net).values():
+            module.to(dtype)
+        with suppress(ValueError):  # the module may insist on its own precision
+            self._start(net, takes_log=takes_log)
+
+    def _follow_overrides(self) -> None:
+        method, net = self.methods[0], self.estimator
+        if not overrides(net, *_PREDICTING, method):
+            return
+        try:
+            own = self._call(self._probe, method)
+        except Exception:
+            return  # a net that skorch cannot run has nothing to contradict
+        raw, output = self.runner.first.raw, self.output_index or 0
+        self._is_opaque = not self.link.follow(method, raw, own, output)
+
+    def _call(self, inputs: Rows, method: str) -> Tensor:
+        """Call one of the net's own methods."""
+        if not loading.has_loader(self.estimator, inputs):
+            fields = self.runner.batch(inputs).fields
+            inputs = map_fields(lambda _, x: x.cpu().contiguous().numpy(), fields)
+        with loading.fixed_randomness():
+            return torch.from_numpy(
+                np.array(getattr(self.estimator, method)(inputs), float)
+            )
+
+    def _check_differentiable(self) -> None:
+        if self._is_opaque:
+            method = self.methods[0]
+            raise ValueError(
+                f"{self.name}.{method} is overridden, and is no function of the "
+                "module's output alone, so it has no gradient. Move what it does into "
+                "the module's forward, or use a LIME explainer."
+            )
+
+    def find_fault(self) -> str:
+        """Refuse a classifier whose outputs should be probabilities, and are not."""
+        if self.link.reads_probabilities and not self.link.override:
+            self.check_proba(self.link.probabilities(self.runner.first.raw))
+        return ""
+
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        """The parameters of all the net's modules."""
+        return modules.named_parameters(self.estimator)
+
+    @cached_property
+    def _ends(self) -> tuple[Tensor | None, LastLayer | None]:
+        first, last = find_layers(self.runner, self._probe)
+        return None if first is None else first.weight.detach(), last
+
+    @property
+    def first_weight(self) -> Tensor | None:
+        """The weight of the first linear layer behind the output."""
+        return self._ends[0]
+
+    @property
+    def last_layer(self) -> LastLayer | None:
+        """The last linear layer behind the output."""
+        return self._ends[1]
 
     @property
     def _predicts_classes(self) -> bool:
         net = self.estimator
         return isinstance(net, NeuralNetClassifier | NeuralNetBinaryClassifier) or (
-            isinstance(net.criterion_, _LOGIT_LOSSES + _PROBABILITY_LOSSES)
+            isinstance(net.criterion_, _CLASS_LOSSES)
         )
 
     @cached_property
@@ -161,117 +187,64 @@ class NetModel(Model):
 
     def respond(self, inputs: Rows, method: str) -> Array:
         """Return the chosen output's probabilities or prediction."""
+        if method == "predict" and self.is_classifier:
+            return self.decode(self.predict(inputs))[:, None]
         outputs = self.logits(inputs)
         return np.exp(outputs) if self.is_classifier else outputs
 
     def _from_frame(self, frame: Any) -> Rows:
         """Split a frame into keyword arguments, as skorch does, if they would fit."""
         try:
-            inspect.signature(self.module.forward).bind(**dict.fromkeys(frame.columns))
+            inspect.signature(self.estimator.module_.forward).bind(
+                **dict.fromkeys(frame.columns)
+            )
         except TypeError:
             return frame.to_numpy()
         return {name: frame[name].to_numpy()[:, None] for name in frame.columns}
 
     def labels_in(self, dataset: Rows) -> Array:
         """Return the labels that a torch Dataset carries with it."""
-        if getattr(dataset, "y", ...) is None:
+        batches = loading.load(self.estimator, dataset, self.wanted_batch_size)
+        labels = np.concatenate(
+            [as_rows([np.nan] if y is None else y) for _, y, _ in batches]
+        )
+        is_missing = labels.dtype.kind == "f" and np.isnan(labels).all()
+        if is_missing or getattr(dataset, "y", ...) is None:
             raise ValueError("The Dataset has no labels. Pass them as y.")
-        return np.concatenate([as_rows(y) for _, y in self._load(dataset)])
+        return labels
 
     @property
-    def rows_per_batch(self) -> int:
+    def wanted_batch_size(self) -> int:
         """The explainer's batch size, or else the net's."""
         net = self.estimator
         own = net.get_params_for("iterator_valid").get("batch_size", net.batch_size)
         return self.batch_size or (own if own > 0 else 1024)
 
+    @property
+    def rows_per_batch(self) -> int:
+        """The same, unless a row's output would depend on the rest of its batch."""
+        return 1 if self.runner.mixes_rows else self.wanted_batch_size
+
     def rows_per_call(self, row_bytes: int) -> int:
         """Count the rows of this size that make a batch worth a call."""
-        on_cpu = next(self.module.parameters()).is_cpu
+        on_cpu = self.runner.device.type == "cpu"
         return super().rows_per_call(row_bytes) * (1 if on_cpu else 16)
 
-    def _load(self, dataset: Rows, size: int | None = None) -> Iterator[Any]:
-        options = self.estimator.get_params_for("iterator_valid") | {
-            "batch_size": size or self.rows_per_batch,
-            "shuffle": False,
-            "drop_last": False,
-            "generator": torch.Generator(),  # or the loader advances the global one
-        }
-        return iter(self.estimator.iterator_valid(dataset, **options))
-
-    def _has_loader(self, inputs: Rows) -> bool:
-        """Tell whether batches must come through the net's Dataset and DataLoader."""
-        net = self.estimator
-        return (
-            is_dataset(inputs)
-            or "collate_fn" in net.get_params_for("iterator_valid")
-            or getattr(net.dataset, "__module__", None) != "skorch.dataset"
-        )
-
-    def batches(self, inputs: Rows, size: int | None = None) -> Iterator[Batch]:
+    def batches(self, inputs: Rows) -> Iterator[Batch]:
         """Yield `inputs` in order, as tensors that the net can take."""
-        net = self.estimator
-        if self._has_loader(inputs):
-            raw = (X for X, _ in self._load(net.get_dataset(inputs), size))
-        else:
-            blocks = runs(n_rows(inputs), size or self.rows_per_batch)
-            raw = (take(inputs, rows) for rows in blocks)
-        return (map_fields(self._to_tensor, batch) for batch in raw)
+        return self.runner.batches(inputs, self.rows_per_batch)
 
-    def _to_tensor(self, name: str, field: Any) -> Tensor:
-        # Always a copy, as a module may write to its input.
-        if isinstance(field, Tensor):
-            tensor = field.detach().clone()
-        else:
-            array = field.toarray() if sparse.issparse(field) else field
-            tensor = torch.from_numpy(np.array(array, order="C"))
-        if tensor.is_floating_point() or name in self._floats:
-            tensor = tensor.to(self.dtype)
-        tensor = tensor.to(self.estimator.device)
-        return _channels_last(name, tensor) if self._channels_last else tensor
+    def chosen_output(self, raw: Tensor) -> Tensor:
+        """Turn raw outputs into log-probabilities, or (rows, 1) predictions."""
+        self.targets.check_choice()
+        return self.link(raw, self.output_index or 0)
 
-    def forward(
-        self, batch: Batch, hooks: Callable[[], list[RemovableHandle]] = list
-    ) -> Tensor:
-        """Run the module, with the hooks that `hooks` registers for this pass."""
-        with _FORWARD_LOCK, ExitStack() as stack:
-            for handle in hooks():
-                stack.enter_context(handle)
-            try:
-                output = first_tensor(self.estimator.infer(batch))
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                found = map_fields(lambda _, x: (tuple(x.shape), x.dtype), batch)
-                raise ValueError(
-                    f"The net failed on a batch of shape and type {found}: {error}"
-                ) from error
-        if not output.isfinite().all():
-            raise ValueError(
-                "The net's output is not finite. Either X contains NaN or infinity, "
-                "which the net cannot take, or its weights do."
-            )
-        return output
-
-    def chosen_output(self, raw: Tensor, output: int | None = None) -> Tensor:
-        """Turn the module's output into log-probabilities, or (rows, 1) predictions."""
-        link = self.estimator.predict_nonlinearity
-        if callable(link) and self.is_classifier:
-            raw = link(raw)
-        if self.n_outputs > 1:
-            if output is None:
-                self.targets.check_choice()
-            raw = raw.flatten(1)[:, self.output_index if output is None else output]
-        if not self.is_classifier:
-            return raw.reshape(-1, 1)
-        single = raw[0].numel() == 1
-        if link == "auto" and isinstance(self.estimator.criterion_, _LOGIT_LOSSES):
-            logits = nn.functional.pad(raw.reshape(-1, 1), (1, 0)) if single else raw
-            return logits.log_softmax(dim=1)
-        if single:
-            raw = torch.stack([1 - raw.flatten(), raw.flatten()], dim=1)
-        self.check_proba(to_numpy(raw))
-        return raw.clamp_min(torch.finfo(raw.dtype).tiny).log()
+    def decide(self, raw: Tensor, outputs: Array) -> Array:
+        """Return the predicted targets, given raw outputs and their `chosen_output`."""
+        if self.is_classifier and overrides(self.estimator, "predict"):
+            with suppress(Exception):  # the method may need more than the output
+                return self.encode(self.link.call("predict", raw))
+        return self.choose(outputs)
 
     def choose(self, outputs: Array) -> Array:
         """Return the predicted targets, given log-probabilities or predictions."""
@@ -280,27 +253,42 @@ class NetModel(Model):
         return super().choose(outputs)
 
     @torch.no_grad()
+    def _raw(self, inputs: Rows) -> Tensor:
+        return torch.cat([self.runner.run(batch).raw for batch in self.batches(inputs)])
+
     def logits(self, inputs: Rows) -> Array:
         """Return log-probabilities, or a regressor's (rows, 1) predictions."""
-        raw = torch.cat([self.forward(batch) for batch in self.batches(inputs)])
-        return to_numpy(self.chosen_output(raw))
+        if self._is_opaque:
+            own = self._call(inputs, self.methods[0])
+            return to_numpy(self.link.read(own, self.output_index or 0))
+        return to_numpy(self.chosen_output(self._raw(inputs)))
 
     def predict(self, inputs: Rows) -> Array:
         """Return the predicted targets."""
-        return self.choose(self.logits(inputs))
+        if self._is_opaque:
+            return self.choose(self.logits(inputs))
+        raw = self._raw(inputs)
+        return self.decide(raw, to_numpy(self.chosen_output(raw)))
 
     def features(self, inputs: Rows, layer: str) -> Callable[[Rows], Matrix]:
         return NetGradients(self, inputs, layer).features
 
     def input_gradients(self, inputs: Rows, layer: str) -> NetGradients:
+        self._check_differentiable()
         return NetGradients(self, inputs, layer)
 
-    def network(self, inputs: Rows, layers: LayerChoice) -> TorchNetwork:
-        return TorchNetwork(self, inputs, layers)
+    def network(self, training: Training, layers: LayerChoice) -> TorchNetwork:
+        self._check_differentiable()
+        return TorchNetwork(self, training, layers)
 
-    def with_parts(self, **parts: Any) -> Self:
-        """Return the model with some of the net's attributes replaced."""
-        return self._with(replaced(self.estimator, **parts))
+    def _with(self, estimator: Estimator) -> Self:
+        twin = type(self)(self.steps, estimator, self.batch_size, self.output_index)
+        twin.inspect(self._probe)
+        return twin
+
+    def copied(self) -> Self:
+        """Return the model with a net of its own, which may be changed."""
+        return self._with(snapshot(self.estimator))
 
     def read_checkpoints(self, checkpoints: Sequence[Any] | None) -> list[Checkpoint]:
         """Return the weights and learning rate of each given or recorded checkpoint."""
@@ -310,28 +298,29 @@ class NetModel(Model):
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
         """Return the model with another state dict."""
-        module = deepcopy(self.module)
-        module.load_state_dict(weights)
-        return self.with_parts(module_=module)
+        # The rest of the net, with its optimizer and every checkpoint, is shared.
+        own = snapshot(modules.modules_of(self.estimator))
+        modules.load_state_dict(net := replaced(self.estimator, **own), weights)
+        return self._with(net)
 
     def _as_trained(self, labels: Array) -> Array:
         """Return labels with the type and shape that skorch trains on."""
         targets = self.encode(labels) if labels.ndim == 1 else labels
         if self._first_outputs[0].numel() > self.n_outputs:
             return targets.astype(np.int64)
-        y = to_numpy(torch.tensor(targets).to(self.dtype))
+        y = to_numpy(torch.tensor(targets).to(self.runner.dtype))
         return y.reshape(-1, *self._first_outputs.shape[1:])
 
     def trained_rows(self, labels: Array) -> Array | None:
         """Return a mask without the rows held out for validation, if known."""
-        return training.trained_rows(self.estimator, self._as_trained(labels))
+        return training.trained_rows(self._as_given, self._as_trained(labels))
 
     def fingerprint(self) -> str:
         """Hash the net's settings, and its weights, since some may be frozen."""
-        weights = [to_numpy(tensor) for tensor in self.module.state_dict().values()]
+        weights = list(map(to_numpy, modules.state_dict(self.estimator).values()))
         settings = {
             k: v
-            for k, v in self.estimator.get_params(deep=False).items()
+            for k, v in self._as_given.get_params(deep=False).items()
             if not k.endswith("_")
         }
         text = re.sub("0x[0-9a-f]+", "", repr(settings))
@@ -341,11 +330,19 @@ class NetModel(Model):
         """Return the model with its net trained afresh."""
         if params:
             raise ValueError("A skorch net cannot be trained with sample_weight.")
-        dtype = to_numpy(torch.empty(0, dtype=self.dtype)).dtype
-        if not is_dataset(inputs):
-            inputs = map_fields(
-                lambda _, x: x.astype(dtype) if x.dtype.kind == "f" else x, inputs
-            )
-        net = training.retrain(self.estimator, inputs, self._as_trained(labels), seed)
-        net.module_.eval()
-        return self._with(net)
+        net = self._as_given
+        dtype = next(iter(modules.named_parameters(net).values())).dtype
+
+        def cast(_: str, x: Any) -> Any:
+            if x.dtype.kind != "f":
+                return x
+            if dtype == torch.bfloat16:  # which NumPy lacks
+                return torch.tensor(x, dtype=dtype)
+            return x.astype(str(dtype).removeprefix("torch."))
+
+        y = cast("y", self._as_trained(labels))
+        if is_dataset(inputs) or isinstance(inputs, list):
+            inputs = loading.as_dataset(net, inputs, y)
+        else:
+            inputs = map_fields(cast, inputs)
+        return self._with(training.retrain(net, inputs, y, seed))

@@ -1,0 +1,139 @@
+"""An index of the training rows' gradients, which says which rows are worth scoring."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._models.layers import Outer
+from .._utils.arrays import beside, concat, namespace, to_host, zeros
+from .._utils.blocks import join_blocks, rows_that_fit, runs
+from .._utils.rows import stack
+from .._utils.typing import Array, DeviceArray, Rows
+from .sketch import Sketch, sketch_width
+from .terms import Term
+
+#: Runs a function on blocks of row numbers, as `map_blocks` does.
+Mapper = Callable[[Callable[[Array], Any], Array], Iterable[Any]]
+
+# A row is shortlisted if its estimate is within this many standard deviations of the
+# top. Each side's list holds at most so many rows, or so many times as many as wanted.
+_DEVIATIONS, _MAX_LISTED, _MAX_TIMES = 3, 64, 4
+# Codes are turned into floats in tiles of this many, which stay in the cache.
+_TILE_CELLS = 2**19
+
+
+class Codes(NamedTuple):
+    """Sketches in 8 bits. Each is `scales` times its `values`, of length `norms`."""
+
+    values: DeviceArray
+    scales: Array
+    norms: Array
+
+
+class Index:
+    """Each row's weighted gradients, over all the terms, as one sketch."""
+
+    def __init__(
+        self, terms: Sequence[Term], seed: int, source: Mapper | Sequence[Array]
+    ) -> None:
+        """Build the index with a mapper, or take the arrays of a saved one."""
+        self._terms, network = terms, terms[0].training.network
+        width = sketch_width(network.shapes)
+        self._like = network.asarray(np.zeros(0, network.dtype))
+        self._sketches = [
+            Sketch(network.shapes, t.curvature.whiteners, width, [seed, i], self._like)
+            for i, t in enumerate(terms)
+        ]
+        if callable(source):
+            self._codes = self._build(source, width)
+        else:
+            self._codes = Codes(network.asarray(source[0]), *source[1:])
+
+    def _build(self, mapper: Mapper, width: int) -> Codes:
+        n, start = len(self._terms[0].training.targets), 0
+        byte = beside(self._like, np.zeros(0, np.int8))
+        codes = Codes(zeros(byte, n, width), np.empty(n), np.empty(n))
+        for block in mapper(self._encode, np.arange(n)):
+            rows = slice(start, start := start + len(block.scales))
+            for whole, part in zip(codes, block, strict=True):
+                whole[rows] = part
+        return codes
+
+    def arrays(self) -> list[Array]:
+        """Return what to save."""
+        return list(map(to_host, self._codes))
+
+    def _summed(
+        self, weighted: Iterable[Iterator[tuple[Iterable[Outer], Array]]]
+    ) -> tuple[DeviceArray, Array]:
+        """Sum each term's batches of weighted gradients, as sketches times scales."""
+        total: DeviceArray = 0
+        scales: Array = np.full(1, np.finfo(float).tiny)
+        for sketch, term in zip(self._sketches, weighted, strict=True):
+            found = [(sketch(blocks, len(w)), w) for blocks, w in term]
+            values, weights = map(concat, zip(*found, strict=True))
+            # Weights may be far too small for single precision.
+            earlier, scales = scales, np.maximum(scales, np.abs(weights))
+            total = total * beside(values, earlier / scales)[:, None]
+            total = total + values * beside(values, weights / scales)[:, None]
+        return total, scales
+
+    def _encode(self, rows: Array) -> Codes:
+        def weighted(term: Term) -> Iterator[tuple[Iterable[Outer], Array]]:
+            for batch in term.training.take(rows):
+                yield batch.blocks, term.row_weights(rows[batch.rows], batch.forces)
+
+        values, scales = self._summed(map(weighted, self._terms))
+        xp = namespace(values)
+        steps = xp.max(xp.abs(values), axis=1) / 127
+        values = xp.round(values / xp.where(steps > 0, steps, steps + 1)[:, None])
+        scales = scales * to_host(steps)
+        norms = scales * to_host(xp.linalg.vector_norm(values, axis=1))
+        return Codes(xp.astype(values, xp.int8), scales, norms)
+
+    def _estimates(self, queries: DeviceArray) -> Array:
+        codes, xp = self._codes, namespace(queries)
+        size = max(_TILE_CELLS // queries.shape[1], len(queries))
+        tiles = (
+            to_host(queries @ xp.astype(codes.values[rows], queries.dtype).T)
+            for rows in runs(len(codes.scales), size)
+        )
+        return join_blocks(tiles, len(codes.scales), axis=1) * codes.scales
+
+    def shortlist(self, inputs: Rows, targets: Array, k: int) -> tuple[Array, Array]:
+        """Pair each query with the rows that may be among its `k` highest or lowest.
+
+        The result is the queries' and the rows' positions, sorted by both.
+        """
+
+        def weighted(term: Term) -> Iterator[tuple[Iterable[Outer], Array]]:
+            for batch in term.query_batches(inputs, targets):
+                yield term.curvature.coupled(batch.blocks), batch.forces
+
+        sketches = self._summed(map(weighted, self._terms))[0]
+        norms = to_host(namespace(sketches).linalg.vector_norm(sketches, axis=1))
+        noise = self._sketches[0].variance ** 0.5 * self._codes.norms
+        found = []
+        for run in runs(len(norms), min(512, rows_that_fit(64 * len(noise)))):
+            estimates = self._estimates(sketches[run])
+            errors = np.maximum(np.outer(norms[run], noise), 1e-300)
+            listed = _plausible(estimates, errors, k) | _plausible(
+                -estimates, errors, k
+            )
+            found.append(np.argwhere(listed) + np.array([run.start, 0]))
+        asking, rows = stack(found).T
+        return asking, rows
+
+
+def _plausible(estimates: Array, errors: Array, k: int) -> Array:
+    """Mask the entries that may be among the `k` largest of their line."""
+    lines = np.arange(len(estimates))[:, None]
+    best = np.argpartition(estimates, -k, axis=1)[:, -k:]
+    with np.errstate(over="ignore"):
+        shortfalls = (estimates[lines, best[:, :1]] - estimates) / errors
+    limit = min(max(_MAX_LISTED, _MAX_TIMES * k), estimates.shape[1] - 1)
+    cuts = np.partition(shortfalls, limit, axis=1)[:, limit : limit + 1]
+    listed = shortfalls < np.minimum(cuts, _DEVIATIONS)
+    listed[lines, best] = True
+    return listed
