@@ -16,6 +16,7 @@ from .._models import adapt
 from .._models.compose.pipeline import find_explainer
 from .._models.copying import (
     check_trainable,
+    check_wrapped,
     is_fitted,
     is_function,
     is_same_model,
@@ -179,6 +180,10 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
             tags.input_tags.sparse = accepted.sparse
             tags.input_tags.allow_nan = accepted.allow_nan
         return tags
+
+    def _validate_params(self) -> None:
+        check_wrapped(self.estimator)
+        super()._validate_params()
 
     def _fit_model(self, X: Rows, y: Rows, **fit_params: Any) -> None:
         """Set `estimator_` to a private copy of the model, trained if it was not."""

@@ -23,6 +23,21 @@ def is_net(estimator: Estimator) -> bool:
     return is_instance(estimator, "skorch.NeuralNet")
 
 
+def is_transformers_pipeline(model: Any) -> bool:
+    """Tell whether `model` is one of Hugging Face's pipelines."""
+    return is_instance(model, "transformers.pipelines.base.Pipeline")
+
+
+def check_wrapped(model: Any) -> None:
+    """Refuse a model that has yet to go through `skxai.wrap`."""
+    bare = "torch.nn.Module", "xgboost.Booster", "lightgbm.Booster"
+    if is_transformers_pipeline(model) or any(is_instance(model, c) for c in bare):
+        raise TypeError(
+            f"A {type(model).__name__} is no estimator. Pass skxai.wrap(model) in its "
+            "place."
+        )
+
+
 def is_function(estimator: Estimator) -> bool:
     """Tell whether the model is a plain callable."""
     return callable(estimator) and not hasattr(estimator, "fit")

@@ -4,30 +4,39 @@ from typing import Any
 
 import numpy as np
 
-from .._utils.optional import is_instance
+from .._utils.optional import is_instance, require
 from .._utils.typing import Estimator, Rows
 from .boosting.lightgbm_native import LightGBMBooster
 from .boosting.native import NativeBooster, WrappedClassifier, WrappedRegressor
 from .boosting.xgboost_native import XGBoostBooster
+from .copying import is_transformers_pipeline
 
 
-def wrap(model: Any, *, classes: Rows = None) -> Estimator:
-    """Make a fitted estimator from a native XGBoost or LightGBM booster.
+def wrap(model: Any, *, criterion: Any = None, classes: Rows = None) -> Estimator:
+    """Make a fitted estimator from a torch module, transformers pipeline or booster.
 
-    The booster is copied, and is never trained or changed. The estimator predicts as
-    the booster's own `predict` does by default, from arrays, frames or sparse matrices.
+    The model is copied, and is never moved, trained or changed.
 
     Parameters
     ----------
-    model : xgboost.Booster or lightgbm.Booster
-        A trained booster. Its objective says whether it is a classifier.
+    model : torch.nn.Module, transformers.Pipeline, xgboost.Booster or lightgbm.Booster
+        A trained model. A pipeline must classify texts or images. A booster's
+        objective says whether it is a classifier.
+    criterion : torch loss module, its class, or callable, optional
+        The loss that trained a module or a pipeline's model. By default, the one in a
+        transformers model's config, or else cross-entropy, whether the module ends in
+        logits, a softmax or one sigmoid. Under a loss of your own, the module is a
+        classifier if `classes` is given.
     classes : array-like of shape (n_classes,), optional
-        The labels that a classifier's 0, 1, ... stand for. By default, those numbers.
+        The labels that a classifier's 0, 1, ... stand for. By default, those in a
+        transformers model's config, or else those numbers.
 
     Returns
     -------
     estimator
-        A fitted classifier or regressor, for any explainer or as a Pipeline's end.
+        A fitted classifier or regressor, for any explainer or as a Pipeline's end. For
+        a module it is a skorch net. For a transformers pipeline it is a Pipeline of
+        the tokenizer or image processor and that net, and takes raw texts or pictures.
 
     Examples
     --------
@@ -41,6 +50,24 @@ def wrap(model: Any, *, classes: Rows = None) -> Estimator:
     >>> explainer.explain(X[[0, 100]]).labels
     array([0, 1])
     """
+    if is_instance(model, "torch.nn.Module"):
+        require("skorch", extra="torch")
+        from .torch.wrapping import wrap_module
+
+        return wrap_module(model, criterion, classes)
+    if is_transformers_pipeline(model):
+        require("skorch", extra="torch")
+        from .torch.huggingface import wrap_pipeline
+
+        return wrap_pipeline(model, criterion, classes)
+    if criterion is not None:
+        raise ValueError(
+            "criterion is for torch modules. A booster knows its own loss."
+        )
+    return _wrap_booster(model, classes)
+
+
+def _wrap_booster(model: Any, classes: Rows) -> Estimator:
     native: NativeBooster
     if is_instance(model, "xgboost.Booster"):
         native = XGBoostBooster(model)
@@ -49,8 +76,8 @@ def wrap(model: Any, *, classes: Rows = None) -> Estimator:
     else:
         advice = " Pass it to an explainer as it is." * hasattr(model, "fit")
         raise TypeError(
-            "wrap takes an xgboost.Booster or a lightgbm.Booster, but got "
-            f"{type(model).__name__}.{advice}"
+            "wrap takes a torch module, a transformers pipeline, an xgboost.Booster or "
+            f"a lightgbm.Booster, but got {type(model).__name__}.{advice}"
         )
     if not native.n_classes:
         if classes is not None:

@@ -9,12 +9,13 @@ from narwhals.dependencies import is_into_series
 from scipy import sparse
 
 from .._utils.images import ImageLayout
-from .._utils.rows import LABEL_KEYS, as_rows, is_dataset, is_frame, n_rows
+from .._utils.rows import LABEL_KEYS, as_rows, is_dataset, is_frame, is_pictures, n_rows
 from .._utils.typing import Array, Rows
 
 # Unnamed columns beyond this many are pixels or embeddings, which nobody reads.
 _MAX_UNNAMED_COLUMNS = 100
 _MAX_SPARSE_ENTRIES = 8
+_THUMBNAIL = 128, 128
 
 
 def row_names(X: Rows) -> list[Any] | None:
@@ -24,7 +25,7 @@ def row_names(X: Rows) -> list[Any] | None:
 
 def materialise(X: Rows) -> Rows:
     """Read a Dataset's inputs into memory. Other containers come back as they are."""
-    if not is_dataset(X):
+    if not (is_dataset(X) or (isinstance(X, list) and isinstance(X[0], Mapping))):
         return X
     items = [X[i] for i in range(len(X))]
     items = [item[0] if isinstance(item, list | tuple) else item for item in items]
@@ -34,8 +35,10 @@ def materialise(X: Rows) -> Rows:
     return _stacked([x[0] if isinstance(x, list | tuple) else x for x in items])
 
 
-def _stacked(values: list[Any]) -> Array:
+def _stacked(values: list[Any]) -> Rows:
     """Join rows in one array, of objects if they differ in shape."""
+    if is_pictures(values):
+        return as_rows(values)
     rows = [np.asarray(x) if isinstance(x, str) else as_rows(x) for x in values]
     if len({row.shape for row in rows}) == 1:
         return np.stack(rows)
@@ -51,10 +54,13 @@ def columns(X: Rows) -> dict[str, list[Any]]:
     if is_into_series(X):
         return {str(X.name or "text"): X.to_list()}
     if isinstance(X, Mapping):
-        flat = {key: np.reshape(field, (n_rows(X), -1)) for key, field in X.items()}
+        shown = {key: field for key, field in X.items() if not is_pictures(field)}
+        flat = {key: np.reshape(x, (n_rows(X), -1)) for key, x in shown.items()}
         return {k: v[:, 0].tolist() for k, v in flat.items() if v.shape[1] == 1}
     if sparse.issparse(X):
         return {"features": [_largest_entries(X[[i]]) for i in range(X.shape[0])]}
+    if is_pictures(X):
+        return {}
     if isinstance(X, list) or X.ndim == 1:
         return {"text": [str(row) for row in X]}
     if X.ndim == 2 and X.shape[1] <= _MAX_UNNAMED_COLUMNS:
@@ -93,13 +99,19 @@ def pictures(
 ) -> Array | None:
     """Return rows as channels-last images, or None if they are not images."""
     X = materialise(X)
+    if is_pictures(X):
+        return np.stack([x.convert("RGB").resize(_THUMBNAIL) for x in X])
     if isinstance(X, Mapping):
-        X = max(X.values(), key=np.ndim)
+        return pictures(max(X.values(), key=_n_axes), image_shape, channel_axis)
     if image_shape is not None:
         X = np.reshape(X.toarray() if sparse.issparse(X) else X, (-1, *image_shape))
     if not isinstance(X, np.ndarray) or X.ndim not in {3, 4}:
         return None
     return ImageLayout.of(X, None, channel_axis).to_last(X)
+
+
+def _n_axes(field: Rows) -> int:
+    return 4 if is_pictures(field) else np.ndim(field)
 
 
 def to_rgb(images: Array) -> Array:

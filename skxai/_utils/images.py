@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from sklearn.utils import check_array
 
-from .rows import dense, is_frame, like
+from .rows import dense, is_frame, is_pictures, like, picture_forms
 from .typing import Array, Rows
 
 
@@ -40,6 +40,11 @@ class ImageLayout:
         cls, X: Rows, image_shape: tuple[int, ...] | None, channel_axis: int | None
     ) -> Self:
         """Find the layout of a batch of images or of flat rows."""
+        if is_pictures(X) and (forms := picture_forms(X)):
+            raise ValueError(
+                "PIL images must share one size and one mode without a palette, but "
+                f'these have {forms[:3]}. Use their .convert("RGB") and .resize.'
+            )
         row = np.shape(X)[1:]
         is_one_image = len(row) == 2 and row[1] in {3, 4} and row[0] > 4
         if image_shape is None and (len(row) not in {2, 3} or is_one_image):

@@ -45,21 +45,25 @@ def as_rows(X: Rows) -> Rows:
         return X
     if isinstance(X, Sequence) and len(X) and isinstance(X[0], str | Mapping):
         return list(X)
-    if isinstance(X, Sequence) and len(X) and is_instance(X[0], "PIL.Image.Image"):
-        _check_pictures(X)
+    if is_pictures(X) and picture_forms(X):
+        return list(X)
     rows = np.asarray(X)
     # NumPy turns every cell into a string if one is.
     mixed = isinstance(X, Sequence) and rows.dtype.kind == "U"
     return np.asarray(X, dtype=object) if mixed else rows
 
 
-def _check_pictures(pictures: Sequence[Any]) -> None:
-    forms = {(picture.mode, picture.size) for picture in pictures}
-    if len(forms) > 1 or pictures[0].mode.startswith("P"):
-        raise ValueError(
-            "PIL images must share one size and one mode without a palette, but these "
-            f'have {sorted(forms)[:3]}. Use their .convert("RGB") and .resize methods.'
-        )
+def is_pictures(X: Rows) -> bool:
+    """Tell whether `X` is a sequence of PIL images."""
+    return (
+        isinstance(X, Sequence) and len(X) > 0 and is_instance(X[0], "PIL.Image.Image")
+    )
+
+
+def picture_forms(pictures: Sequence[Any]) -> list[Any]:
+    """List the modes and sizes of PIL images, if they do not make one array."""
+    forms = sorted({(picture.mode, picture.size) for picture in pictures})
+    return forms if len(forms) > 1 or pictures[0].mode.startswith("P") else []
 
 
 def n_rows(X: Rows) -> int:

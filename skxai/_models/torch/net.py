@@ -78,6 +78,13 @@ class NetModel(Model):
         self.runner, self.estimator = Runner(net, self._probe, takes_log=takes_log), net
         first = self.runner.first
         self._first_outputs = main_tensor(first.whole).reshape(first.raw.shape)
+        if first.raw.ndim > 2 and self._predicts_classes and self.n_outputs == 1:
+            shape = tuple(first.raw.shape[1:])
+            raise ValueError(
+                f"The module gives each row scores of shape {shape}, "
+                "as a language model or a tagger does. Explain a module that picks or "
+                "pools one position's, and so gives one score for each class."
+            )
         self.link = Link(
             net, first.squash, first.raw, self.n_outputs, self.is_classifier
         )
@@ -176,9 +183,14 @@ class NetModel(Model):
             return None
         if self.n_outputs > 1:
             return np.arange(2)
-        if (names := getattr(self.estimator, "classes", None)) is not None:
-            return np.array(names)
-        return np.arange(max((2, *self._first_outputs.shape[1:])))
+        n_classes = max((2, *self._first_outputs.shape[1:]))
+        if (names := getattr(self.estimator, "classes", None)) is None:
+            return np.arange(n_classes)
+        if len(names) != n_classes:
+            raise ValueError(
+                f"The net scores {n_classes} classes, but has {len(names)} names."
+            )
+        return np.array(names)
 
     @property
     def methods(self) -> list[str]:
