@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from skxai import InfluenceExplainer
-from skxai._influence import boosting
+from skxai._influence import backward, boosting
 from skxai._utils.groups import add_by_group, sum_by_group
 
 X, labels, weights = table()
@@ -177,6 +177,14 @@ def test_scores_do_not_depend_on_the_batches():
     whole = explainer.transform(X[:150])
     explainer.set_params(batch_size=7, n_jobs=2)
     assert_allclose(explainer.transform(X[:150]), whole, atol=1e-14)
+
+
+def test_a_second_thread_gives_the_same_scores(monkeypatch):
+    explainer = fitted("lightgbm", "multiclass")
+    expected = explainer.transform(queries)
+    monkeypatch.setattr(backward, "_CELLS_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(backward, "openmp_threads", lambda: 2)
+    np.testing.assert_array_equal(explainer.transform(queries), expected)
 
 
 def test_pooled_effects_are_sums_of_single_ones():

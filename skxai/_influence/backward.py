@@ -13,13 +13,20 @@ et al., ICML 2018) takes forwards, one row at a time.
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
 from .._models.boosting.ensemble import BoostedTrees
 from .._models.boosting.rounds import Round, Step, reciprocal
 from .._utils.groups import add_by_group, sum_by_group
+from .._utils.sklearn_private import openmp_threads
 from .._utils.typing import Array
+
+T = TypeVar("T")
+
+_CELLS_WORTH_A_THREAD = 30_000
 
 
 def backward_pass(
@@ -34,7 +41,13 @@ def backward_pass(
     history = booster.history
     ensemble, shape = history.ensemble, (len(history.weights), seeds.shape[2])
     effects, adjoints = np.zeros(shape), np.zeros((len(seeds), *shape))
-    for round_ in history.backwards():
+    rounds = (
+        (round_, ensemble.rule.steps(ensemble.loss, round_))
+        for round_ in history.backwards()
+    )
+    # Linearising a round takes about as long as passing a few queries through it.
+    is_worth_a_thread = history.y.size >= _CELLS_WORTH_A_THREAD and openmp_threads() > 1
+    for round_, steps in _one_ahead(rounds) if is_worth_a_thread else rounds:
         asked = [
             sum_by_group(leaves[tree.position], seeds[tree.output], len(tree.values))
             for tree in round_.trees
@@ -44,7 +57,7 @@ def backward_pass(
             tree.rate * (queries + rows)
             for tree, queries, rows in zip(round_.trees, asked, after, strict=True)
         ]
-        last, *earlier = reversed(ensemble.rule.steps(ensemble.loss, round_))
+        last, *earlier = reversed(steps)
         if damping:
             totals = [
                 total * _kept(round_, t, last, damping)
@@ -78,6 +91,15 @@ def own_effects(booster: BoostedTrees) -> Iterator[Array]:
         if number == 0 and booster.intercept is not None:
             effects += booster.intercept
         yield effects
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Yield `items`, while another thread works out the next."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 def _kept(round_: Round, tree: int, step: Step, damping: float) -> Array:
