@@ -310,23 +310,30 @@ def test_sparse_rows(library):
     ).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, "frame"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, "frame", "categories"])
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "hist"])
 def test_routing_by_columns_finds_the_librarys_leaves(library, dtype):
-    rows = np.where(
-        np.random.default_rng(0).random(X.shape) < [0.1, 0, 0, 0.3, 0],
-        np.nan,
-        X.round(1),
-    )
-    rows, y = (pd.DataFrame(rows) if dtype == "frame" else rows.astype(dtype)), binary
-    model = booster(library, "binary").fit(rows, y)
-    if dtype == "frame" and library == "lightgbm":
-        rows, y, model = categorical(library)
+    if dtype == "categories":
+        rows, _, model = categorical(library)
+    else:
+        gaps = np.random.default_rng(0).random(X.shape) < [0.1, 0, 0, 0.3, 0]
+        rows = np.where(gaps, np.nan, X.round(1))
+        rows = pd.DataFrame(rows) if dtype == "frame" else rows.astype(dtype)
+        model = booster(library, "binary").fit(rows, binary)
     adapter, inputs = adapt(model, rows)
     expected = adapter._apply(inputs).T
     leaves = np.zeros(expected.shape, np.uint8)
     assert adapter._route(inputs, leaves)
     assert_array_equal(leaves, expected)
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm", "hist"])
+def test_queries_may_list_their_categories_in_another_order(library, monkeypatch):
+    frame, y, model = categorical(library)
+    expected = scores(model, frame, y, frame[:9])
+    monkeypatch.setattr(base, "_ROWS_WORTH_ROUTING", 0)
+    towns = frame["town"].cat.reorder_categories(["Cork", "Ayr", "Bude"])
+    assert_array_equal(scores(model, frame, y, frame.assign(town=towns)[:9]), expected)
 
 
 def test_many_rows_are_routed_to_the_same_scores(monkeypatch):

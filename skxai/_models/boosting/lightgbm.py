@@ -21,7 +21,7 @@ from .native import WrappedBooster
 from .newton import Newton
 from .quantiles import Quantile
 from .rounds import LeafRule, Tree
-from .routing import Splits
+from .routing import Splits, frame_values, from_bits
 
 
 class LightGBMModel(BoosterModel):
@@ -87,16 +87,7 @@ class LightGBMModel(BoosterModel):
             return inputs if inputs.dtype == float else inputs.astype(np.float32)
         if not is_instance(inputs, "pandas.DataFrame"):
             return None
-        X, known = (
-            np.empty(inputs.shape, order="F"),
-            iter(self._booster.pandas_categorical or ()),
-        )
-        for j, (_, column) in enumerate(inputs.items()):
-            if column.dtype == "category":
-                codes = column.cat.set_categories(next(known)).cat.codes
-                column = codes.where(codes >= 0)
-            X[:, j] = column.to_numpy(float, na_value=np.nan)
-        return X
+        return frame_values(inputs, self._booster.pandas_categorical or ())
 
     def _dataset_weights(self, targets: Array, weights: Array) -> Array:
         """Return the weights that the library was handed, which fit its intercept."""
@@ -290,11 +281,11 @@ def _splits(fields: Fields) -> Splits:
     missing_go_left = np.where(kinds >> 2, kinds & 2, thresholds >= 0)
     splits = Splits(left, right, features, thresholds, missing_go_left)
     if fields["num_cat"] != "0":
-        words = _numbers(fields, "cat_threshold").astype("<u4")
+        words = _numbers(fields, "cat_threshold")
         sets = np.split(words, _numbers(fields, "cat_boundaries").astype(int)[1:])
         for node in np.flatnonzero(kinds & 1).tolist():
-            bits = sets[int(thresholds[node])].view(np.uint8)
-            splits.categories[node] = np.unpackbits(bits, bitorder="little") > 0
+            splits.categories[node] = from_bits(sets[int(thresholds[node])])
+            splits.missing_go_left[node] = False
     return splits
 
 

@@ -5,8 +5,9 @@ whole column with a threshold has no branches. It visits every split, but on tre
 up to a hundred leaves it is still several times as fast.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ class Splits:
     features: Array
     thresholds: Array
     missing_go_left: Array
-    #: For the splits on a category, whether each code goes left. Others go right.
+    #: For the splits on a category, whether each code goes left. The last entry also
+    #: stands for all higher codes.
     categories: dict[int, Array] = field(default_factory=dict)
 
     @classmethod
@@ -85,7 +87,7 @@ def _leaves(
     )
     feature = int(tree.features[node])
     if node in tree.categories:
-        goes_left = np.r_[False, tree.categories[node], False]
+        goes_left = np.r_[bool(tree.missing_go_left[node]), tree.categories[node]]
         is_chosen = goes_left.take(columns.codes(feature), mode="clip")
     elif tree.missing_go_left[node]:  # NaN fails every comparison
         is_chosen, chosen, other = columns[feature] > thresholds[node], other, chosen
@@ -95,3 +97,20 @@ def _leaves(
     result = is_chosen.view(np.uint8) * (chosen - other)
     result += other
     return result
+
+
+def from_bits(words: Array) -> Array:
+    """Turn a set of categories in 32-bit words into an entry of `Splits.categories`."""
+    bits = np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little")
+    return np.append(bits > 0, False)
+
+
+def frame_values(frame: Any, categories: Iterable[Any]) -> Array:
+    """Return a pandas frame as numbers, given its categorical columns' known levels."""
+    X, levels = np.empty(frame.shape, order="F"), iter(categories)
+    for j, (_, column) in enumerate(frame.items()):
+        if column.dtype == "category":
+            codes = column.cat.set_categories(next(levels)).cat.codes
+            column = codes.where(codes >= 0)
+        X[:, j] = column.to_numpy(float, na_value=np.nan)
+    return X

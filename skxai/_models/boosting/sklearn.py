@@ -19,7 +19,7 @@ from .intercepts import Intercept, centred, from_mean, from_quantile
 from .newton import Newton
 from .quantiles import HuberMean, Quantile
 from .rounds import LeafRule, Tree
-from .routing import Splits
+from .routing import Splits, from_bits
 
 
 class _ScikitLearnBooster(BoosterModel):
@@ -234,14 +234,7 @@ class HistGradientBoostingModel(_ScikitLearnBooster):
         return [_intercept(history, getattr(history.ensemble.rule, "quantile", None))]
 
     def _splits(self) -> list[Splits] | None:
-        names = "is_leaf left right feature_idx num_threshold missing_go_to_left"
-        trees = [tree.nodes for trees in self.estimator._predictors for tree in trees]
-        if any(nodes["is_categorical"].any() for nodes in trees):
-            return None
-        return [
-            Splits.from_nodes(*(nodes[name] for name in names.split()))
-            for nodes in trees
-        ]
+        return [_splits(tree) for trees in self.estimator._predictors for tree in trees]
 
     def _compared(self, inputs: Rows) -> Array:
         return self.estimator._preprocess_X(inputs, reset=False)
@@ -255,6 +248,16 @@ class HistGradientBoostingModel(_ScikitLearnBooster):
             for predictor in predictors
         ]
         return np.array(leaves).T
+
+
+def _splits(predictor: Any) -> Splits:
+    nodes = predictor.nodes
+    names = "left", "right", "feature_idx", "num_threshold", "missing_go_to_left"
+    splits = Splits.from_nodes(nodes["is_leaf"], *(nodes[name] for name in names))
+    for node in np.flatnonzero(nodes["is_categorical"]).tolist():
+        words = predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]]
+        splits.categories[node] = from_bits(words)
+    return splits
 
 
 def _numbering_its_leaves(predictor: Any) -> Any:

@@ -6,7 +6,6 @@ from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ..._utils.optional import is_instance
 from ..._utils.typing import Array, Estimator, Rows
@@ -19,9 +18,9 @@ from .native import WrappedBooster
 from .newton import Newton
 from .quantiles import Quantile
 from .rounds import LeafRule, Tree
-from .routing import Splits
+from .routing import Splits, frame_values
 from .xgboost_native import XGBoostBooster, predict, settings_of
-from .xgboost_trees import Nodes, Shrinkage, recover
+from .xgboost_trees import Nodes, Shrinkage, levels_of, recover
 
 
 class XGBoostModel(BoosterModel):
@@ -53,10 +52,14 @@ class XGBoostModel(BoosterModel):
         return settings_of(self._booster)
 
     @cached_property
+    def _model(self) -> dict[str, Any]:
+        learner = json.loads(self._booster.save_raw("json"))["learner"]
+        return learner["gradient_booster"]["model"]
+
+    @cached_property
     def _nodes(self) -> dict[int, Nodes]:
         """The trees that make the chosen output, by their position in the model."""
-        learner = json.loads(self._booster.save_raw("json"))["learner"]
-        model = learner["gradient_booster"]["model"]
+        model = self._model
         if any(int(t["tree_param"]["size_leaf_vector"]) > 1 for t in model["trees"]):
             raise self.refusal(
                 'multi_strategy="multi_output_tree"',
@@ -95,15 +98,17 @@ class XGBoostModel(BoosterModel):
         return leaves if self.n_outputs == 1 else leaves[:, list(self._nodes)]
 
     def _splits(self) -> list[Splits] | None:
-        if "c" in (self._booster.feature_types or ()):
-            return None  # it may recode the categories
         return [tree.splits() for tree in self._nodes.values()]
 
     def _compared(self, inputs: Rows) -> Array | None:
-        if sparse.issparse(inputs):
-            return None
         if is_instance(inputs, "pandas.DataFrame"):
-            inputs = inputs.to_numpy(np.float32, na_value=np.nan)
+            levels = levels_of(self._model)
+            columns = inputs.select_dtypes("category").items()
+            if [list(column.cat.categories) for _, column in columns] != levels:
+                return None  # the library recodes them
+            inputs = frame_values(inputs, levels)
+        elif not isinstance(inputs, np.ndarray):
+            return None
         X = np.asarray(inputs, dtype=np.float32)
         return np.where(self._missing == X, np.nan, X)
 

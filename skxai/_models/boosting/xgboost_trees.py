@@ -6,6 +6,7 @@ curvature H give its gradient, -w (H + l2) - l1 sign(w), which must be the sum o
 children's. A leaf's step is stored times the rate. That fixes all three settings.
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +42,8 @@ class Nodes:
         self.curvatures = np.array(tree["sum_hessian"])
 
     def splits(self) -> Splits:
-        """Return the splits, if they are all on numbers."""
-        return Splits.from_nodes(
+        """Return the splits, for `route`."""
+        splits = Splits.from_nodes(
             self.is_leaf,
             self._left,
             self._right,
@@ -50,6 +51,10 @@ class Nodes:
             np.nextafter(self._conditions, -np.inf),  # it goes left only when below
             np.array(self._tree["default_left"]),
         )
+        sets = np.split(self._tree["categories"], self._tree["categories_segments"][1:])
+        for node, right in zip(self._tree["categories_nodes"], sets, strict=False):
+            splits.categories[node] = ~np.isin(np.arange(right.max() + 2), right)
+        return splits
 
     def families(self, *, refitted: bool) -> Array:
         """Return the steps and curvatures of the nodes with two leaves, and theirs.
@@ -128,3 +133,15 @@ def _fit(families: Array, start: Shrinkage) -> Shrinkage:
             gtol=1e-14,
         ).x
     return Shrinkage(*found.tolist())
+
+
+def levels_of(model: dict[str, Any]) -> list[list[Any]]:
+    """List the levels of each categorical column of the frame that trained a model."""
+    levels = []
+    for column in model.get("cats", {}).get("enc", ()):
+        values, offsets = column["values"], column.get("offsets")
+        if values and offsets:
+            text = np.array(values).astype(np.uint8).tobytes()
+            values = [text[a:b].decode(errors="replace") for a, b in pairwise(offsets)]
+        levels += [values] * bool(values)
+    return levels
