@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.special import logit
 from sklearn import linear_model as lm
 from sklearn.base import clone, is_classifier
+from sklearn.datasets import load_diabetes
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import log_loss, mean_tweedie_deviance, roc_auc_score
 from sklearn.model_selection import GridSearchCV
@@ -555,3 +556,34 @@ def test_a_gross_outlier_is_not_taken_for_a_row_alone():
     X, y, _, queries = data()
     X[3, 0] = 1e7
     assert refits.refit_error(lm.LinearRegression(), X, y, queries) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        lm.Ridge(),
+        lm.LinearRegression(),
+        lm.Lasso(0.5),
+        lm.PoissonRegressor(),
+        lm.HuberRegressor(max_iter=1000),
+        LinearSVR(C=10, max_iter=10**5, random_state=0),
+        SVR(C=50),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_most_of_the_training_rows_are_not_taken_for_them(estimator):
+    X, y = load_diabetes(return_X_y=True)
+    model = clone(estimator).fit(X[:400], y[:400])
+    InfluenceExplainer(model).fit(X[:400], y[:400])
+    for n in 320, 442:
+        with pytest.warns(UserWarning, match="not those it was trained on"):
+            InfluenceExplainer(model).fit(X[:n], y[:n])
+
+
+def test_a_row_alone_under_a_solver_that_stops_early_or_a_tube():
+    X, y, *_ = data(n=201, width=3)
+    category = np.append(np.arange(200) % 4, 4)
+    X, y = np.hstack([X, np.eye(5)[category]]), 10 * y + category
+    y[-1] += 50
+    for estimator in lm.HuberRegressor(), SVR(kernel="linear", C=100):
+        assert refits.refit_error(estimator, X, y, X[-3:]) < 0.15

@@ -36,6 +36,7 @@ from torch import nn
 
 import skxai
 from skxai import InfluenceExplainer, KSDExplainer, LimeTabularExplainer
+from skxai.metrics import deletion_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X, tags, queries = table(2, n=150, n_outputs=3)
@@ -112,7 +113,11 @@ def test_multilabel_classifiers(make):
     assert (tags[why.indices[:, 0], 2] == why.labels).mean() > 0.6
     lime = LimeTabularExplainer(model, output_index=2, n_samples=300).fit(X)
     assert_array_equal(lime.explain(queries).labels, proba > 0.5)
-    assert lime.score(queries) > 0.1
+    gap = deletion_gap(
+        model, queries, lime.explain(queries), background=X, output_index=2
+    )
+    assert gap == pytest.approx(lime.score(queries))
+    assert gap > 0.1
     with pytest.raises(ValueError, match=r"3 outputs.*output_index"):
         LimeTabularExplainer(model).fit(X)
     with pytest.raises(ValueError, match="Pass fit all of them"):

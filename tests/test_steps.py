@@ -244,7 +244,7 @@ def test_what_cannot_be_replayed_is_named():
             InfluenceExplainer(model).fit(rows, y)
         np.testing.assert_equal(np.random.get_state()[1:3], state)  # noqa: NPY002
         InfluenceExplainer(clone(model)).fit(rows, y)
-    with pytest.raises(ValueError, match="ClusterCentroids replaced"):
+    with pytest.raises(ValueError, match="ClusterCentroids made rows"):
         InfluenceExplainer(make_pipeline(under.ClusterCentroids(), spy())).fit(X, y)
 
 

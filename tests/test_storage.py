@@ -9,6 +9,7 @@ import sys
 import joblib
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from explainers import MAKERS, X, assert_close, logistic, y
@@ -196,3 +197,12 @@ def test_memory_notices_an_edited_module(source, tmp_path, monkeypatch):
         )
         assert_close(cached, fresh)
     del sys.modules["edited"]
+
+
+def test_later_writes_to_a_polars_frame_do_not_reach_it():
+    frame = pl.DataFrame(X[:, 1:])
+    explainer = skxai.InfluenceExplainer(Ridge()).fit(frame, X[:, 0])
+    queries = frame[:3].clone()
+    frame[0, 0] = 50.0
+    loaded = pickle.loads(pickle.dumps(explainer))
+    assert_close(loaded.transform(queries), explainer.transform(queries))

@@ -8,6 +8,7 @@ from explainers import assert_close, logistic
 from helpers import texts
 from numpy.testing import assert_allclose, assert_array_equal
 from refits import FoldColumn, refit_error, relative_error, table
+from sklearn import config_context
 from sklearn import linear_model as lm
 from sklearn.base import clone, is_classifier
 from sklearn.calibration import CalibratedClassifierCV
@@ -290,3 +291,38 @@ def test_each_refusal_is_short_and_its_advice_works():
     for model in Clipped(), vote(lm.Ridge(), Clipped()):
         with pytest.raises(ValueError, match=r"Clipped\.predict does not give"):
             InfluenceExplainer(model).fit(X, numbers)
+
+
+@pytest.mark.parametrize("ensemble", [True, False])
+def test_routed_weights_are_found_whether_or_not_routing_is_still_on(ensemble):
+    X, y, queries = table(2)
+    weights = np.random.default_rng(0).uniform(0.1, 4, len(y))
+    with config_context(enable_metadata_routing=True):
+        members = (logistic().set_fit_request(sample_weight=s) for s in (True, False))
+        wrapper = calibrated(vote(*members), ensemble=ensemble)
+        assert refit_error(wrapper, X, y, queries, weights) < 0.15
+        explainer = InfluenceExplainer(wrapper).fit(X, y, weights)
+    loaded = pickle.loads(pickle.dumps(explainer))
+    assert_close(loaded.transform(queries), explainer.transform(queries))
+
+
+def test_weights_reach_a_pipeline_under_a_transformed_target():
+    X, y, queries = table()
+    weights = np.random.default_rng(0).uniform(0.1, 4, len(y))
+    wrapper = in_logs(make_pipeline(StandardScaler(), lm.Ridge()))
+    explainer = InfluenceExplainer(wrapper, n_subsets=10).fit(X, y, weights)
+    wrapper.fit(X, y, ridge__sample_weight=weights)
+    assert_close(explainer.estimator_.predict(queries), wrapper.predict(queries))
+    assert explainer.score(queries) > 0.7
+
+
+def test_a_frozen_member_from_other_rows_is_a_constant():
+    X, y, queries = table(2, n=400)
+    frozen = FrozenEstimator(logistic().fit(X[200:], y[200:]))
+    assert refit_error(vote(logistic(), frozen), X[:200], y[:200], queries) < 0.1
+
+
+def test_score_with_folds_that_list_positions():
+    X, y, queries = table(2)
+    wrapper = calibrated(logistic(), cv=list(StratifiedKFold(3).split(X, y)))
+    assert InfluenceExplainer(wrapper, n_subsets=10).fit(X, y).score(queries) > 0.5

@@ -12,11 +12,11 @@ from sklearn.base import (
 )
 from sklearn.utils.validation import check_is_fitted
 
-from .._models.compose.pipeline import weight_params
 from .._models.compose.recording import fit_on_record
+from .._models.compose.weights import weight_params
 from .._models.copying import is_fitted
 from .._results import ExampleExplanation
-from .._utils.blocks import join_blocks
+from .._utils.blocks import Buffers, join_blocks
 from .._utils.rows import as_rows, is_dataset, n_rows, not_empty, spaced, take
 from .._utils.sklearn_private import (
     Interval,
@@ -84,7 +84,8 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 f"{type(self).__name__} requires y to be passed, but the target y is "
                 "None."
             )
-        self._fit_model(X, y, **weight_params(self.estimator, sample_weight))
+        with weight_params(self.estimator, sample_weight) as params:
+            self._fit_model(X, y, **params)
         self._keep_rows(X)
         inputs = self._adapt(X)
         self._check_model()
@@ -225,7 +226,8 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     def _rank_block(self, inputs: Rows, targets: Array | None) -> dict[str, Array]:
         targets, tiles = self._score_tiles(inputs, targets)
         k = min(self.top_k, self._n_features_out)
-        highest, lowest = TopK(len(targets), k), TopK(len(targets), k)
+        buffers = Buffers()
+        highest, lowest = (TopK(len(targets), k, buffers) for _ in range(2))
         for tile in tiles:
             highest.update(tile)
             if self._has_opposing:

@@ -27,6 +27,7 @@ from .._models.copying import (
 from .._utils.blocks import check_fits
 from .._utils.cache import cached, key_of
 from .._utils.checksum import checksum
+from .._utils.optional import is_instance
 from .._utils.parallel import map_blocks
 from .._utils.pickling import Storable, with_attributes
 from .._utils.rows import as_rows, is_dataset, n_rows, not_empty
@@ -211,6 +212,8 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
     def _keep_rows(self, X: Rows) -> None:
         """Set `X_train_` without copying data. A frame's later columns stay out."""
         self.X_train_ = X.copy(deep=False) if hasattr(X, "iloc") else X
+        if is_instance(X, "polars.DataFrame") or is_instance(X, "polars.Series"):
+            self.X_train_ = X.clone()  # which shares the data until one is written to
         self._checksum = checksum(X)
 
     def _adapt(self, X: Rows) -> Rows:

@@ -6,18 +6,20 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
 
 from .._models import Model, adapt
 from .._models.calibrators import Parametric
 from .._models.capabilities import Calibrates, Calibration, Combines, Delegates
 from .._models.compose.provenance import selection
 from .._models.compose.replay import as_given, recover, replay
+from .._models.compose.weights import declines_weights
 from .._models.training import NotReplayableError, Part, Training, other_rows
 from .._utils.rows import take
 from .._utils.typing import Array, Rows
-from .calibration import CalibrationSet, FixedEngine, Fold, calibrated_engine
+from .calibration import CalibrationSet, Fold, calibrated_engine
 from .engine import RANKING_ONLY, Engine
-from .wrappers import CombinedEngine, MappedEngine
+from .wrappers import CombinedEngine, FixedEngine, MappedEngine
 
 #: Makes the engine of a model that holds no other, for a `target`.
 Leaf = Callable[[Model, Training, str], Engine]
@@ -87,7 +89,7 @@ class EngineBuilder:
             each = partial(self._calibrated, model, training)
             parts = list(map(each, model.calibrations(training)))
         elif isinstance(model, Combines):
-            parts = [self._part(model, training, p) for p in model.parts(training)]
+            parts = self._members(model, training, model.parts(training))
         else:
             return self._proved_leaf(model, training, target)
         engine = CombinedEngine(model, training, target, parts, model.combine)
@@ -111,7 +113,8 @@ class EngineBuilder:
         return engine
 
     def _prove_outputs(self, model: Model, engine: Engine) -> None:
-        if fault := engine.find_fault(model):
+        # On other rows, a kernel model's outputs cannot be rebuilt either.
+        if not engine.doubt and (fault := engine.find_fault(model)):
             self._refuse(ValueError(fault))
 
     def _part(
@@ -119,10 +122,11 @@ class EngineBuilder:
     ) -> Engine:
         """Return the engine of a model inside `wrapper`, on the wrapper's rows."""
         X, y, n = training.inputs, part.labels, len(part.labels)
-        weights = training.weights if part.is_weighted else np.ones(n)
-        if part.rows is not None:
-            X, y, weights = take(X, part.rows), y[part.rows], weights[part.rows]
+        rows = slice(None) if part.rows is None else part.rows
+        X, y = X if part.rows is None else take(X, rows), y[rows]
         model, inputs = adapt(part.estimator, X, wrapper.batch_size, part.output_index)
+        is_weighted = part.is_weighted and not declines_weights(model.estimator)
+        weights = training.weights[rows] if is_weighted else np.ones(len(y))
         if fault := model.find_fault():
             self._refuse(ValueError(fault))
         engine, inner = self._replayed(model, X, inputs, y, weights, target)
@@ -132,13 +136,26 @@ class EngineBuilder:
             inner = replace(inner, sources=sources)
         return MappedEngine(wrapper, training, engine, inner, model.prepare)
 
+    def _members(
+        self, model: Model, training: Training, parts: list[Part]
+    ) -> list[Engine]:
+        """Open each part. A frozen one that these rows did not train is a constant."""
+        engines = [self._part(model, training, part) for part in parts]
+        if all(engine.doubt for engine in engines):
+            return engines
+        return [
+            _fixed(model, training, part, model.methods[-1])
+            if engine.doubt and isinstance(part.estimator, FrozenEstimator)
+            else engine
+            for engine, part in zip(engines, parts, strict=True)
+        ]
+
     def _calibrated(
         self, model: Model, training: Training, pair: Calibration
     ) -> Engine:
         calibrator, method = pair.calibrator, pair.calibrator.method
         if pair.is_frozen:
-            frozen = adapt(pair.base.estimator, training.inputs, model.batch_size)[0]
-            base: Engine = FixedEngine(frozen, training, method)
+            base = _fixed(model, training, pair.base, method)
         else:
             base = self._part(model, training, pair.base)
         folds = [
@@ -165,6 +182,11 @@ class EngineBuilder:
         engine = CombinedEngine(model, training, "output", parts, calibrator.combine)
         engine.caveats += ("with the calibration held fixed",)
         return engine
+
+
+def _fixed(wrapper: Model, training: Training, part: Part, method: str) -> Engine:
+    model = adapt(part.estimator, training.inputs, wrapper.batch_size)[0]
+    return FixedEngine(model, training, method)
 
 
 def _unchanged(inputs: Rows) -> Rows:

@@ -13,7 +13,7 @@ from .._models import Model
 from .._models.calibrators import Calibrator, Isotonic, Parametric, isotonic_knots
 from .._models.links import normalised
 from .._models.training import Training
-from .._utils.rows import n_rows, take
+from .._utils.rows import take
 from .._utils.typing import Array, Rows
 from .engine import RANKING_ONLY, Engine
 from .outputs import OutputEngine, effects_by_block
@@ -21,30 +21,6 @@ from .wrappers import inherit_limits
 
 # An isotonic fit has no derivative, so it is done again without each row.
 _MAX_ISOTONIC_ROWS = 5000
-
-
-class FixedEngine(OutputEngine):
-    """A classifier that the rows did not train. Its outputs are one response."""
-
-    verifies_rows = False
-
-    def __init__(self, model: Model, training: Training, method: str) -> None:
-        self._response = method
-        super().__init__(model, training, "output")
-
-    def outputs(self, inputs: Rows) -> Array:
-        response = self._model.respond(self._model.prepare(inputs), self._response)
-        return response.astype(np.float64)
-
-    def respond(self, outputs: Array, method: str) -> Array:
-        return outputs
-
-    def left_out(self) -> Array:
-        return self.outputs(self._training.inputs)
-
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
-        n_sums = n_rows(inputs) if pooling is None else len(pooling)
-        return np.zeros((n_sums, len(self._training.targets)))
 
 
 class Fold(NamedTuple):

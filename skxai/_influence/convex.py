@@ -18,7 +18,8 @@ from .removals import Removals
 from .solvers import invert
 
 # A fresh sample of the same size gives about 2, and four fifths of the rows 0.2.
-_MAX_DISTANCE_FROM_OPTIMUM = 0.1
+# A solver that promises more is held to that, down to `_ROUNDING`.
+_MAX_DISTANCE_FROM_OPTIMUM, _ROUNDING = 0.1, 2e-3
 
 
 class ConvexEngine(Engine):
@@ -74,7 +75,13 @@ class ConvexEngine(Engine):
             part.noise + 1e-10 * np.square(part.objective.outputs).sum()
             for part in self._parts
         )
-        if distance > _MAX_DISTANCE_FROM_OPTIMUM * noise:
+        is_beyond_tol = distance > max(
+            self._convex.distance_tol, _ROUNDING * noise
+        ) and any(
+            (np.abs(part.objective.gradient()) > self._convex.gradient_tol).any()
+            for part in self._parts
+        )
+        if is_beyond_tol or distance > _MAX_DISTANCE_FROM_OPTIMUM * noise:
             self.doubt = other_rows(
                 f"{self._model.name} is not at the optimum of its objective on these "
                 "rows",

@@ -52,6 +52,8 @@ class InverseHessian(ABC):
 
     #: A bound on the relative error of `solve`.
     precision = 3e-8
+    #: The most rows that are worth a `solve` each.
+    max_solves: int | None = None
 
     def __init__(self, objective: Objective, ridge: Array) -> None:
         self.objective, self.design, self.ridge = objective, objective.design, ridge

@@ -44,12 +44,12 @@ class HingeRefits:
     def __init__(
         self, objective: Objective, invert: Callable[[Objective], InverseHessian]
     ) -> None:
-        assert isinstance(objective.loss, Hinge)
-        objective = copy(objective)
+        loss, objective = objective.loss, copy(objective)
+        assert isinstance(loss, Hinge)
         objective.root = _band_root(objective)
         self._objective, self._r = objective, objective.residuals[:, 0]
-        gap, *slopes = objective.loss.nearest_kink(objective.outputs, objective.labels)
-        self._tube = 2 * (objective.loss.epsilon or 0)
+        gap, *slopes = loss.nearest_kink(objective.outputs, objective.labels)
+        self._tube = 2 * (loss.epsilon or 0)
         #: How far each row's slope can fall and rise.
         self._room = np.array(slopes) * objective.weights - self._r
         self._gap = np.where((self._room[0] < 0) & (self._room[1] > 0), 0, gap)
@@ -86,10 +86,8 @@ class HingeRefits:
         """Tell whether the loss is a hinge, with few enough rows near its margin."""
         if not (isinstance(objective.loss, Hinge) and objective.residuals.any()):
             return False
-        return (
-            np.count_nonzero(_band_root(objective)) * len(objective.weights)
-            <= _MAX_CELLS
-        )
+        n_near = int(np.count_nonzero(_band_root(objective)))
+        return n_near * len(objective.weights) <= _MAX_CELLS
 
     def _prepare(self, inverse: InverseHessian) -> None:
         X, root = self._objective.design, self._objective.root
@@ -124,11 +122,18 @@ class HingeRefits:
         )
         far_gap, far_low, far_high = self._far_kink().astype(np.float32)
         far_low, far_high = far_low * stays, far_high * stays
+        own = np.nonzero(~stays)
+        gain = 1 / np.maximum(1 - self._coupling[own[1], own[1]], 1e-5)
         slopes, moves, total = np.zeros((3, *push.shape), np.float32)
         for _ in range(limit):
             step = (moves - slopes) @ self._coupling
             step += push
             step -= moves
+            # The removed row pulls on nothing, so its own move can be solved for.
+            jump = (step[own] * gain)[:, None]
+            step[own[0]] += jump * self._coupling[own[1]]
+            step[own] = 0
+            total[own] += jump[:, 0]
             total += _OVER_RELAXATION * step
             np.clip(total + gap, low, high, out=slopes)
             if self._tube:  # a row may cross it, to the kink on its other side

@@ -26,6 +26,8 @@ _SPARSE_COLUMNS, _BLOCK_CELLS = 16, 2**22
 class Iterative(InverseHessian):
     """Products with H, which is never formed."""
 
+    max_solves = _MAX_PROBES
+
     def __init__(
         self,
         objective: Objective,

@@ -22,6 +22,7 @@ from .._utils.typing import Array, Matmul, Matrix
 from .hessian import InverseHessian, apply
 from .hinge import HingeRefits
 
+_SMALL_REMAINDER = 0.1
 # Below this, dividing by 1 - h_i would magnify the errors in both it and r_i.
 _LEAST_REMAINDER = 1e-4
 
@@ -53,7 +54,15 @@ class Removals:
         if hinge is not None:
             forces, step = r, classic + hinge.own_step[:, None]
         else:
+            if r.shape[1] == 1:
+                # Dividing by a small 1 - h_i would magnify what the solver left undone.
+                rows = np.flatnonzero(self.remainder < _SMALL_REMAINDER)
+                left = self.remainder[rows, None]
+                undone = objective.design[rows] @ solved[..., 0] / left
+                forces[rows] -= objective.curvatures()[rows] * undone
+                step[rows] -= (1 - left) * undone
             alone = np.flatnonzero(self.remainder < _LEAST_REMAINDER)
+            alone = alone[np.argsort(self.remainder[alone])[: inverse.max_solves]]
             for run in runs(len(alone), 2**22 // max(r.size, objective.coef.size)):
                 forces[alone[run]], step[alone[run]] = self._line_search(alone[run])
         #: Each row's outputs after the step that removes it.
@@ -78,9 +87,8 @@ class Removals:
         curvature = (moves * objective.curve(moves)).sum(axis=(0, 1))
         curvature += (ridge * np.square(U)).sum(axis=(0, 1))
         weights = U * objective.is_weight[:, :, None]
-        is_free = curvature < self.inverse.precision**2 * (pushes * own_moves).sum(
-            axis=1
-        )
+        rounding = self.inverse.precision**2 * (pushes * own_moves).sum(axis=1)
+        is_free = curvature < rounding
         slope[is_free] = np.tensordot(objective.coef, weights, 2)[is_free]
         curvature[is_free] = np.square(weights).sum(axis=(0, 1))[is_free]
         lengths = -(slope / np.maximum(curvature, 1e-300))[:, None]

@@ -11,10 +11,12 @@ from .._models import Model
 from .._models.capabilities import Responder
 from .._models.training import Training
 from .._utils.blocks import join_blocks
-from .._utils.rows import dense, take
+from .._utils.rows import dense, n_rows, take
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine
 from .outputs import OutputEngine
+
+_SYNTHETIC = "with the other synthetic rows held fixed"
 
 
 def inherit_limits(engine: Engine, parts: Sequence[Engine]) -> None:
@@ -52,6 +54,9 @@ class MappedEngine(OutputEngine):
         super().__init__(model, training, "output")
         self.units, self.max_queries = engine.units, engine.max_queries
         self.query_bytes = engine.query_bytes
+        if self._sources is not None and (self._sources.data < 1).any():
+            self.caveats += (_SYNTHETIC,)
+            self.units += f", {_SYNTHETIC}"
         if self._sources is not None:
             self.query_bytes += 256 * max(self._sources.shape)
 
@@ -182,3 +187,27 @@ class CombinedEngine(OutputEngine):
         return np.sum(
             [p.pooled_effects(inputs, pooling[own]) for p, own in pairs], axis=0
         )
+
+
+class FixedEngine(OutputEngine):
+    """A model that the rows did not train. Its outputs are one response."""
+
+    verifies_rows = False
+
+    def __init__(self, model: Model, training: Training, method: str) -> None:
+        self._response = method
+        super().__init__(model, training, "output")
+
+    def outputs(self, inputs: Rows) -> Array:
+        response = self._model.respond(self._model.prepare(inputs), self._response)
+        return response.astype(np.float64)
+
+    def respond(self, outputs: Array, method: str) -> Array:
+        return outputs
+
+    def left_out(self) -> Array:
+        return self.outputs(self._training.inputs)
+
+    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+        n_sums = n_rows(inputs) if pooling is None else len(pooling)
+        return np.zeros((n_sums, len(self._training.targets)))

@@ -17,7 +17,7 @@ from .._utils.digest import digest
 from .._utils.rows import as_rows, dense, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .compose.pipeline import ChooseOutput
-from .compose.recording import is_sampler, seeded
+from .compose.recording import for_other_rows, is_sampler
 from .copying import replaced
 from .links import are_probabilities, log_odds, normalised, per_class
 from .targets import Targets, check_output_index
@@ -302,7 +302,7 @@ class Model:
     def _train(
         self, inputs: Rows, labels: Array, seed: int, **params: Any
     ) -> Estimator:
-        return seeded(self.estimator, seed).fit(inputs, labels, **params)
+        return for_other_rows(self.estimator, seed).fit(inputs, labels, **params)
 
     @property
     def caveats(self) -> tuple[str, ...]:

@@ -157,6 +157,10 @@ class ConvexModel:
     proba: Callable[[Array], Array] | None = None
     #: Any sign, from the estimator itself, that its solver stopped short.
     stopped: str = ""
+    #: What its solver guarantees, if anything: no larger entry of the gradient, or no
+    #: larger squared Newton step to the optimum.
+    gradient_tol: float = np.inf
+    distance_tol: float = 0
     #: What a refit could change, and a step from the optimum does not.
     caveats: tuple[str, ...] = ()
 

@@ -22,10 +22,10 @@ def check_finite(scores: Array) -> Array:
 class TopK:
     """Keep each row's `k` largest scores. Ties go to the earlier column."""
 
-    def __init__(self, n_rows: int, k: int) -> None:
+    def __init__(self, n_rows: int, k: int, buffers: Buffers | None = None) -> None:
         self.scores = np.full((n_rows, k), -np.inf)
         self.indices = np.zeros((n_rows, k), dtype=np.intp)
-        self._n_seen, self._buffers = 0, Buffers()
+        self._n_seen, self._buffers = 0, buffers or Buffers()
 
     def update(self, tile: Array) -> None:
         """Take in the next columns."""

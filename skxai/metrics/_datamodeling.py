@@ -10,8 +10,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from .._models import Model, adapt
-from .._models.compose.pipeline import find_explainer, weight_params
+from .._models.compose.pipeline import find_explainer
 from .._models.compose.replay import recover
+from .._models.compose.weights import weight_params
 from .._models.training import Training
 from .._utils.cache import cached
 from .._utils.parallel import map_blocks
@@ -140,9 +141,8 @@ def _retrained_outputs(
     """Return the queries' outputs from a model trained on one subset alone."""
     kept = subset[0] if training.sources is None else training.sources @ subset[0] > 0.5
     rows = np.flatnonzero(kept)
-    params = weight_params(
-        model.estimator, training.weights[rows] if is_weighted else None
-    )
     inputs, labels = take(training.inputs, rows), training.labels[rows]
-    twin = model.retrained(inputs, labels, int(seed[0]), **params)
+    weights = training.weights[rows] if is_weighted else None
+    with weight_params(model.estimator, weights) as params:
+        twin = model.retrained(inputs, labels, int(seed[0]), **params)
     return twin.outputs(queries, explained[:, None], "margin")[:, 0]

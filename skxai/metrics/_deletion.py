@@ -27,6 +27,7 @@ def deletion_gap(
     background: Rows = None,
     image_shape: tuple[int, ...] | None = None,
     channel_axis: int | None = None,
+    output_index: int | None = None,
 ) -> float:
     """Return how much better a prediction survives deleting what matters least.
 
@@ -53,6 +54,8 @@ def deletion_gap(
         The shape of one image, where images are held as flat rows.
     channel_axis : {0, -1}, optional
         The axis of one image that holds its channels, if that is ambiguous.
+    output_index : int, optional
+        The output that was explained, of a model with several.
 
     Returns
     -------
@@ -60,7 +63,7 @@ def deletion_gap(
         The mean over the queries.
     """
     X, attribution = as_rows(X), attribution_of(explanation)
-    model = adapt(snapshot(estimator), take(X, slice(2)), None)[0]
+    model = adapt(snapshot(estimator), take(X, slice(2)), None, output_index)[0]
     y = getattr(explanation, "labels", None) if y is None else y
     if y is None or not model.is_classifier:
         targets = model.predict(model.prepare(X))

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn import get_config
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import check_cv
@@ -17,9 +16,9 @@ from ..calibrators import Calibrator, Isotonic, Sigmoid, Temperature
 from ..capabilities import Calibration, Responder
 from ..copying import thaw
 from ..training import NotReplayableError, Part, Training
-from .pipeline import weight_params
 from .recording import fit_on_record
 from .splits import replay_splits
+from .weights import declines_weights, requests_weights, weight_params
 
 
 class CalibratedModel(Model):
@@ -74,7 +73,7 @@ class CalibratedModel(Model):
             estimator,
             training.labels if has_labels else training.targets,
             rows,
-            is_weighted=get_config()["enable_metadata_routing"]
+            is_weighted=requests_weights(estimator)
             or has_fit_parameter(estimator, "sample_weight"),
         )
 
@@ -90,9 +89,12 @@ class CalibratedModel(Model):
 
 def _refitted(base: Part, training: Training, rows: Array) -> Part:
     weights = training.weights[rows]
-    is_weighted = base.is_weighted and (weights != 1).any()
-    params = weight_params(base.estimator, weights if is_weighted else None)
-    with warnings.catch_warnings(action="ignore"):  # the user has seen them
+    takes_weights = base.is_weighted and not declines_weights(base.estimator)
+    is_weighted = takes_weights and (weights != 1).any()
+    with (
+        weight_params(base.estimator, weights if is_weighted else None) as params,
+        warnings.catch_warnings(action="ignore"),  # the user has seen them
+    ):
         estimator = fit_on_record(
             base.estimator, 0, take(training.inputs, rows), base.labels[rows], **params
         )

@@ -1,9 +1,7 @@
 """Seeing through Pipelines, searches, frozen estimators and one-model-per-output."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from sklearn import get_config
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.pipeline import Pipeline
@@ -69,19 +67,3 @@ def find_explainer(obj: Estimator, X: Rows) -> tuple[Estimator, Rows]:
         f"This {type(obj).__name__} holds no explainer. Wrap the model in one first, "
         "as in KSDExplainer(model).fit(X_train, y_train)."
     )
-
-
-def weight_params(estimator: Estimator, sample_weight: Any) -> dict[str, Any]:
-    """Return the arguments of `fit` that take sample weights to the last step."""
-    if sample_weight is None:
-        return {}
-    prefix = ""
-    while not get_config()["enable_metadata_routing"]:
-        if isinstance(estimator, Pipeline):
-            name, estimator = estimator.steps[-1]
-            prefix += f"{name}__"
-        elif isinstance(estimator, BaseSearchCV):
-            estimator = estimator.estimator
-        else:
-            break
-    return {f"{prefix}sample_weight": sample_weight}

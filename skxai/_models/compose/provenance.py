@@ -42,11 +42,13 @@ def trace_sources(
         made = np.flatnonzero(is_member & (first < 0))
         real = np.flatnonzero(classes[:n] == label)
         is_shrinking = getattr(sampler, "_sampling_type", None) == "under-sampling"
-        if is_shrinking or len(made) == is_member.sum():
+        # SMOTEN takes each value from a vote of many rows.
+        is_voted = type(sampler).__name__ == "SMOTEN"
+        if is_shrinking or is_voted or len(made) == is_member.sum():
             raise NotReplayableError(
-                f"{type(sampler).__name__} replaced a class's rows by others that "
-                "cannot be traced to them. Resample first, and give the explainer the "
-                "later steps with the rows that they got."
+                f"{type(sampler).__name__} made rows that cannot be traced to one "
+                "or two that it got. Resample first, and give the explainer the later "
+                "steps with the resampled rows."
             )
         originals = points[real]
         center = 0 if sparse.issparse(points) else originals.mean(axis=0)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import RandomState
 from sklearn.base import BaseEstimator, clone
+from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
 
@@ -42,6 +43,16 @@ def seeded(estimator: Estimator, seed: int) -> Estimator:
         # A splitter's generator would have moved on by the time of a replay.
         if own is None or (hasattr(part, "split") and isinstance(own, RandomState)):
             part.random_state = int(rng.integers(2**31 - 1))
+    return twin
+
+
+def for_other_rows(estimator: Estimator, seed: int) -> Estimator:
+    """Return a `seeded` clone without folds that list the training rows' positions."""
+    twin = seeded(estimator, seed)
+    for part in nested(twin):
+        folds = getattr(part, "__dict__", {}).get("cv")
+        if isinstance(folds, list | tuple | PredefinedSplit):
+            part.cv = 5
     return twin
 
 

@@ -9,7 +9,7 @@ from ..._utils.typing import Array, Estimator, Rows
 from ..base import Model
 from ..copying import replaced, thaw
 from ..training import Part, Training
-from .recording import seeded
+from .recording import for_other_rows
 from .splits import replay_splits
 
 
@@ -40,5 +40,5 @@ class ThresholdModel(Model):
         return Part(self._inner, training.labels, rows)
 
     def retrained(self, inputs: Rows, labels: Array, seed: int, **params: Any) -> Self:
-        inner = seeded(self._inner, seed).fit(inputs, labels, **params)
+        inner = for_other_rows(self._inner, seed).fit(inputs, labels, **params)
         return self._with(replaced(self.estimator, estimator_=inner))

@@ -6,7 +6,7 @@ for that span, so the mathematics of linear models applies unchanged.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 
@@ -186,7 +186,11 @@ class KernelModel(Model):
         if isinstance(self.estimator, KernelRidge):
             describe = self._ridge
         weights = training.folded_weights(X)
-        return describe(_kernel(self.estimator), X, training.targets, weights)
+        convex = describe(_kernel(self.estimator), X, training.targets, weights)
+        # libsvm's tol is in the outputs' units, and KernelRidge solves directly.
+        unit = 1 if self.is_classifier else training.targets.std()
+        is_tight = getattr(self.estimator, "tol", 0) <= 2e-3 * unit
+        return replace(convex, gradient_tol=0) if is_tight else convex
 
     def _ridge(
         self, kernel: Kernel, X: Matrix, targets: Array, weights: Array

@@ -158,7 +158,31 @@ class ConvexLinearModel(LinearClassifier):
         return 1 if is_classifier(self.estimator) else len(self.stack.biases[0])
 
     def objective(self, training: Training) -> ConvexModel:
-        return replace(_describe(self, training), stopped=self._stopped())
+        convex, stopped = _describe(self, training), self._stopped()
+        promises = {} if stopped else self._promises(convex.objectives[0])
+        return replace(convex, stopped=stopped, **promises)
+
+    def _promises(self, objective: Objective) -> dict[str, Any]:
+        """Say how near to the optimum a solver that converged must have come."""
+        model, weights = self.estimator, objective.weights
+        solver = getattr(model, "solver_", getattr(model, "solver", ""))
+        features = objective.features
+        assert isinstance(features, LinearFeatures)
+        if model.coef_.dtype != np.float64:
+            return {}
+        if isinstance(model, _NETS):  # by the duality gap
+            bound = 8 * np.max(model.dual_gap_) * weights.sum()
+            return {"gradient_tol": 0, "distance_tol": bound}
+        if solver.startswith(("lbfgs", "newton")) and not isinstance(model, _RIDGES):
+            shift = np.abs(features.center).max(initial=0)
+            return {"gradient_tol": 20 * model.tol * weights.sum() * (1 + shift)}
+        is_direct = solver in ("cholesky", "svd") or (
+            isinstance(model, lm.LinearRegression) and not features.is_sparse
+        )
+        is_tight = (
+            isinstance(model, LinearSVR | lm.HuberRegressor) and model.tol <= 1e-4
+        )
+        return {"gradient_tol": 0} if is_direct or is_tight else {}
 
     def _stopped(self) -> str:
         model = self.estimator
