@@ -64,12 +64,18 @@ def test_parameters_are_whole(case):
             assert params[name] == case["params"][name]
 
 
+def refitted(old):
+    """Fit today's method to the saved model and rows."""
+    twin = clone(old).set_params(estimator=old.estimator_)
+    return twin.fit(old.X_train_, getattr(old, "y_train_", None))
+
+
 def test_fitted_values_and_scores_are_kept(case):
     old = case["explainer"]
     for explainer in old, pickle.loads(pickle.dumps(old)):
         scores = explainer.transform(case["queries"])
         if case["name"] in CORRECTED:
-            assert scores.shape == case["transform"].shape
+            assert_close(scores, refitted(old).transform(case["queries"]), 1e-5)
             assert not np.allclose(scores, case["transform"])
             continue
         assert_close(scores, case["transform"], 1e-4)
