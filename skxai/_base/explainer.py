@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state, get_tags
@@ -107,6 +109,12 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
     verbose: int
     X_train_: Rows
     _n_features_out: int
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        # Reading the signature anew is a tenth of a small fit.
+        return super()._get_param_names()
 
     def __sklearn_clone__(self) -> Self:
         # A plain clone would be unfitted, so a search would explain another model.
@@ -249,7 +257,9 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
                 f"X must hold rows of shape {self._row_shape}, but has one dimension. "
                 "Reshape your data: one query is X[[i]], or X.iloc[[i]] for a frame."
             )
-        validate_data(self, X, reset=reset, skip_check_array=True)
+        is_as_in_fit = type(X) is np.ndarray and shape == self._row_shape
+        if reset or not is_as_in_fit or hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
         if len(self._row_shape) > 1 and shape != self._row_shape:
             raise ValueError(
                 f"The rows of X have shape {shape}, but those given to fit had shape "

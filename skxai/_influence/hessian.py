@@ -180,8 +180,9 @@ class Primal(_ByLeverage):
         width, n_outputs = self.ridge.shape
         response = np.empty(self.root.shape)
         if n_outputs == 1:  # as a sum of squares, which nothing cancels
+            whitening = np.ascontiguousarray(self._factor.T)
             for rows in row_blocks(len(response), width):
-                white = self.design[rows] @ self._factor.T
+                white = self.design[rows] @ whitening
                 response[rows, 0, 0] = paired_inner(white, white)
             return self._with_remainder(response)
         outputs = runs(self.ridge.size, width)

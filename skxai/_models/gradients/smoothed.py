@@ -24,8 +24,7 @@ _ROWS_PER_CALL = 2**15
 def is_tree_model(estimator: Estimator) -> bool:
     """Tell whether a model sees its inputs only through thresholds."""
     estimator = thaw(estimator)
-    library = type(estimator).__module__.partition(".")[0]
-    if adapter_for(estimator).is_tree or library in {"xgboost", "lightgbm", "catboost"}:
+    if adapter_for(estimator).is_tree:
         return True
     for name in "estimators_", "calibrated_classifiers_", "estimator_", "estimator":
         if (parts := getattr(estimator, name, None)) is not None:
