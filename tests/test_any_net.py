@@ -12,6 +12,7 @@ from architectures import (
     FACTORED,
     Module,
     close,
+    pruned,
     row_gradients,
     table,
     tracin_by_autograd,
@@ -426,6 +427,32 @@ def test_dropout_that_ignores_eval_mode():
 def test_a_module_that_samples_is_repeatable():
     net = ready(Module(lambda m, x: m.inner(x + torch.randn_like(x)), inner=mlp(6, 3)))
     close(tracin(net, batch_size=5), tracin(net, batch_size=23))
+
+
+def test_rows_without_a_gradient_of_their_own_are_refused():
+    norm = nn.BatchNorm1d(4, track_running_stats=False)
+    with pytest.raises(ValueError, match="rest of its batch"):
+        tracin(ready(nn.Sequential(nn.Linear(6, 4), norm, nn.Linear(4, 3))))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module():
+    plain = mlp(6, 4, 3)
+    close(tracin(ready(torch.jit.script(plain))), tracin_by_autograd(plain, X, y))
+
+
+def test_inference_mode():
+    net = ready(mlp(6, 4, 3))
+    with torch.inference_mode():
+        close(adapt(net, X)[0].proba(X), net.predict_proba(X))
+        with pytest.raises(ValueError, match="inference_mode"):
+            tracin(net)
+
+
+def test_a_pruned_net_is_saved_and_retrained():
+    explainer = InfluenceExplainer(train(pruned(), X, y), n_subsets=3).fit(X, y)
+    close(pickle.loads(pickle.dumps(explainer)).transform(X), explainer.transform(X))
+    assert explainer.score(X) != 0
 
 
 class Augmented(Dataset):

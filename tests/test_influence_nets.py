@@ -9,7 +9,10 @@ from captum.influence import TracInCP
 from helpers import blobs, convnet, images, mlp, train
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.special import logit
+from scipy.stats import spearmanr
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -484,3 +487,29 @@ def test_batch_size_changes_nothing_where_positions_are_sampled():
     net = train(convnet(), pixels, labels, max_epochs=2)
     explainers = (InfluenceExplainer(net, solver="kfac", batch_size=n) for n in (7, 60))
     close(*(e.fit(pixels, labels).transform(pixels[:3]) for e in explainers), 1e-4)
+
+
+def test_the_default_kfac_predicts_real_retraining():
+    pixels, digits = load_digits(return_X_y=True)
+    X, y, queries = pixels[:300] / 16, digits[:300], pixels[300:400] / 16
+
+    def fitted(rows, seed):
+        model = MLPClassifier((32,), solver="lbfgs", alpha=0.1, max_iter=60)
+        return model.set_params(random_state=seed).fit(X[rows], y[rows])
+
+    model, rng = fitted(slice(None), 0), np.random.default_rng(0)
+    halves = np.array([rng.permutation(300) < 150 for _ in range(40)])
+    own = range(100), model.predict(queries)
+    margins = [
+        logit(fitted(h, i).predict_proba(queries)[own]) for i, h in enumerate(halves)
+    ]
+
+    def agreement(explainer):
+        predicted = halves @ explainer.fit(X, y).transform(queries).T
+        pairs = zip(predicted.T, np.transpose(margins), strict=True)
+        return np.mean([spearmanr(*pair).statistic for pair in pairs])
+
+    influence = InfluenceExplainer(model)
+    found, plain = map(agreement, (influence, TracInExplainer(model, target="output")))
+    assert "ranking" in influence.units_
+    assert found > max(0.5, plain)

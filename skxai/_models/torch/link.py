@@ -47,20 +47,25 @@ class Squashing(TorchFunctionMode):
     ) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
         if name in SQUASHES and args and result.ndim <= 2:
-            self._calls.append((name, args[0], result, result._version))
+            self._calls.append((name, args[0], result, _version(result)))
         return result
 
     def undo(self, output: Tensor) -> tuple[str, Tensor]:
         """Return the name of the function that gave `output`, if any, and its input."""
         for name, before, after, version in self._calls:
             is_it = output is after or output._base is after
-            is_whole = output.numel() == after.numel() and after._version == version
+            is_whole = output.numel() == after.numel() and _version(after) == version
             if is_it and is_whole:
                 logits = before.reshape(output.shape)
                 again = SQUASHES[name](logits.detach()).to(output.dtype)
                 if torch.allclose(again, output, atol=1e-2):  # along the same axis
                     return name, logits
         return "", output
+
+
+def _version(tensor: Tensor) -> int:
+    """Count the changes made to a tensor in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def overrides(net: Estimator, *methods: str) -> bool:

@@ -65,7 +65,7 @@ def load_state_dict(net: Estimator, weights: Mapping[str, Any]) -> None:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """Take `torch.compile` off a module and its parts, as it hides their layers."""
-    module = vars(module)["_modules"].get("_orig_mod", module)
+    module = dict(module.named_children()).get("_orig_mod", module)
     for name, child in module.named_children():
         if (plain := uncompiled(child)) is not child:
             setattr(module, name, plain)

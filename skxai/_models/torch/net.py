@@ -65,6 +65,9 @@ class NetModel(Model):
             name: modules.uncompiled(module).eval()
             for name, module in modules.modules_of(net).items()
         }
+        for parameter in modules.named_parameters(net).values():
+            if not parameter.is_leaf:  # as in a copy of a TorchScript module
+                parameter.detach_().requires_grad_()
         self._start(replaced(net, **plain))
         if self.runner.dtype.itemsize < 4:  # where results depend on the batch size
             self._restart(torch.float32)
@@ -118,6 +121,14 @@ class NetModel(Model):
             )
 
     def _check_differentiable(self) -> None:
+        if torch.is_inference_mode_enabled():
+            raise ValueError("Gradients cannot be taken under torch.inference_mode().")
+        if self.runner.mixes_rows and not self.runner.takes_one_row:
+            raise ValueError(
+                "The net's output for a row depends on the rest of its batch even in "
+                "eval mode, so the row has no gradient of its own. Give its batch norm "
+                "running statistics, or use a LIME explainer."
+            )
         if self._is_opaque:
             method = self.methods[0]
             raise ValueError(
@@ -235,7 +246,8 @@ class NetModel(Model):
     @property
     def rows_per_batch(self) -> int:
         """The same, unless a row's output would depend on the rest of its batch."""
-        return 1 if self.runner.mixes_rows else self.wanted_batch_size
+        is_alone = self.runner.mixes_rows and self.runner.takes_one_row
+        return 1 if is_alone else self.wanted_batch_size
 
     def rows_per_call(self, row_bytes: int) -> int:
         """Count the rows of this size that make a batch worth a call."""

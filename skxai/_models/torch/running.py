@@ -69,7 +69,7 @@ class Runner:
             self._inspect(rows)
 
     def _inspect(self, rows: Rows) -> None:
-        self.run(next(self.batches(rows, 2)))  # a misfit of shapes shows here
+        self.run(pair := next(self.batches(rows, 2)))  # a misfit of shapes shows here
         batch = self.batch(rows)
         map_fields(self._note_float, batch.fields)
         self.first = self.run(self.batch(rows))
@@ -87,6 +87,7 @@ class Runner:
             self.mixes_rows = not self._agrees(raw)
         except (ValueError, IndexError, AssertionError):
             self.takes_one_row = False
+            self.mixes_rows = not self._agrees(self.run(pair).raw)
         # Convolutions and pooling run about twice as fast in this layout, but a
         # module that calls `view` on a feature map cannot take it.
         if self._has_images:
@@ -127,7 +128,7 @@ class Runner:
         squashing = Squashing()
         with ExitStack() as stack:
             if self.is_random:
-                stack.enter_context(loading.fixed_randomness())
+                stack.enter_context(loading.fixed_randomness(*self._generators()))
                 stack.enter_context(_NoDropout())
             if self._is_recurrent and self.device.type == "cuda":
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))
@@ -148,6 +149,10 @@ class Runner:
         if batch.size == 1 and self._row_shape is not None:  # which `squeeze` loses
             raw = raw.reshape(1, *self._row_shape)
         return Output(batch, whole, raw, squash)
+
+    def _generators(self) -> list[torch.Generator]:
+        is_cuda = self.device.type == "cuda"
+        return [torch.cuda.default_generators[self.device.index]] if is_cuda else []
 
     def _infer(self, batch: Batch) -> Any:
         try:
