@@ -1,17 +1,16 @@
 """An index of the training rows' gradients, which says which rows are worth scoring."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._models.layers import Outer
 from .._utils.arrays import beside, concat, namespace, to_host, zeros
 from .._utils.blocks import join_blocks, rows_that_fit, runs
 from .._utils.rows import stack
-from .._utils.typing import Array, DeviceArray, Rows
+from .._utils.typing import Array, DeviceArray
 from .sketch import Sketch, sketch_width
-from .terms import Term
+from .terms import Queries, Term
 
 #: Runs a function on blocks of row numbers, as `map_blocks` does.
 Mapper = Callable[[Callable[[Array], Any], Array], Iterable[Any]]
@@ -41,7 +40,7 @@ class Index:
         self._terms, network = terms, terms[0].training.network
         width = sketch_width(network.shapes)
         self._like = network.asarray(np.zeros(0, network.dtype))
-        self._sketches = [
+        self.sketches = [
             Sketch(network.shapes, t.curvature.whiteners, width, [seed, i], self._like)
             for i, t in enumerate(terms)
         ]
@@ -64,27 +63,19 @@ class Index:
         """Return what to save."""
         return list(map(to_host, self._codes))
 
-    def _summed(
-        self, weighted: Iterable[Iterator[tuple[Iterable[Outer], Array]]]
-    ) -> tuple[DeviceArray, Array]:
-        """Sum each term's batches of weighted gradients, as sketches times scales."""
-        total: DeviceArray = 0
-        scales: Array = np.full(1, np.finfo(float).tiny)
-        for sketch, term in zip(self._sketches, weighted, strict=True):
-            found = [(sketch(blocks, len(w)), w) for blocks, w in term]
-            values, weights = map(concat, zip(*found, strict=True))
-            # Weights may be far too small for single precision.
-            earlier, scales = scales, np.maximum(scales, np.abs(weights))
-            total = total * beside(values, earlier / scales)[:, None]
-            total = total + values * beside(values, weights / scales)[:, None]
-        return total, scales
-
     def _encode(self, rows: Array) -> Codes:
-        def weighted(term: Term) -> Iterator[tuple[Iterable[Outer], Array]]:
-            for batch in term.training.take(rows):
-                yield batch.blocks, term.row_weights(rows[batch.rows], batch.forces)
+        def sketched(term: Term, sketch: Sketch) -> tuple[DeviceArray, Array]:
+            found = [
+                (
+                    sketch(b.blocks, len(b.forces)),
+                    term.row_weights(rows[b.rows], b.forces),
+                )
+                for b in term.training.take(rows)
+            ]
+            values, weights = map(concat, zip(*found, strict=True))
+            return values, weights
 
-        values, scales = self._summed(map(weighted, self._terms))
+        values, scales = _summed(map(sketched, self._terms, self.sketches))
         xp = namespace(values)
         steps = xp.max(xp.abs(values), axis=1) / 127
         values = xp.round(values / xp.where(steps > 0, steps, steps + 1)[:, None])
@@ -101,19 +92,15 @@ class Index:
         )
         return join_blocks(tiles, len(codes.scales), axis=1) * codes.scales
 
-    def shortlist(self, inputs: Rows, targets: Array, k: int) -> tuple[Array, Array]:
+    def shortlist(self, queries: Sequence[Queries], k: int) -> tuple[Array, Array]:
         """Pair each query with the rows that may be among its `k` highest or lowest.
 
-        The result is the queries' and the rows' positions, sorted by both.
+        `queries` has each term's gradients, with their sketches. The result is the
+        queries' and the rows' positions, sorted by both.
         """
-
-        def weighted(term: Term) -> Iterator[tuple[Iterable[Outer], Array]]:
-            for batch in term.query_batches(inputs, targets):
-                yield term.curvature.coupled(batch.blocks), batch.forces
-
-        sketches = self._summed(map(weighted, self._terms))[0]
+        sketches = _summed((each.sketches, each.forces) for each in queries)[0]
         norms = to_host(namespace(sketches).linalg.vector_norm(sketches, axis=1))
-        noise = self._sketches[0].variance ** 0.5 * self._codes.norms
+        noise = self.sketches[0].variance ** 0.5 * self._codes.norms
         found = []
         for run in runs(len(norms), min(512, rows_that_fit(64 * len(noise)))):
             estimates = self._estimates(sketches[run])
@@ -124,6 +111,20 @@ class Index:
             found.append(np.argwhere(listed) + np.array([run.start, 0]))
         asking, rows = stack(found).T
         return asking, rows
+
+
+def _summed(terms: Iterable[tuple[DeviceArray, Array]]) -> tuple[DeviceArray, Array]:
+    """Sum each term's weighted sketches, as sketches times scales.
+
+    The weights themselves may be far too small for single precision.
+    """
+    total: DeviceArray = 0
+    scales: Array = np.full(1, np.finfo(float).tiny)
+    for values, weights in terms:
+        earlier, scales = scales, np.maximum(scales, np.abs(weights))
+        total = total * beside(values, earlier / scales)[:, None]
+        total = total + values * beside(values, weights / scales)[:, None]
+    return total, scales
 
 
 def _plausible(estimates: Array, errors: Array, k: int) -> Array:

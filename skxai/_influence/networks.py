@@ -1,7 +1,8 @@
 """Scores for networks: a query's gradient, an inverse curvature, a row's gradient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import repeat
 from operator import add
 from typing import Any
 
@@ -19,7 +20,8 @@ from .._utils.typing import Array, Rows
 from .curvature import Kronecker
 from .engine import Engine
 from .index import Index
-from .terms import Term
+from .sketch import Sketch
+from .terms import Queries, Term
 
 
 class NetworkEngine(Engine):
@@ -38,8 +40,8 @@ class NetworkEngine(Engine):
         if any(term.training.network.shapes != network.shapes for term in terms):
             raise ValueError("The copies of the net must all have the same layers.")
         self.layers, self.doubt = network.names, network.doubt
-        self._term_bytes = 2 * network.dtype.itemsize * terms[0].curvature.query_size
-        self.query_bytes = len(terms) * self._term_bytes
+        term_bytes = network.dtype.itemsize * terms[0].curvature.query_size
+        self.query_bytes = (len(terms) + 1) * term_bytes  # one is copied to be joined
 
     def precomputed(self) -> dict[str, Any]:
         """Return the index and the curvature that it was built under, as arrays."""
@@ -52,34 +54,36 @@ class NetworkEngine(Engine):
         ]
         return {"index": self.index.arrays(), "whiteners": whiteners}
 
+    def _queries(
+        self, inputs: Rows, targets: Array | None, sketches: Iterable[Sketch | None]
+    ) -> list[Queries]:
+        """Return each term's gradients, at the model's own predictions by default."""
+        if targets is None and self._network.model is not self._model:
+            targets = self._model.predict(inputs)
+        found = []
+        for term, sketch in zip(self.terms, sketches, strict=False):
+            found.append(term.queries(inputs, targets, sketch))
+            targets = found[0].targets
+        return found
+
     def scores(
         self, inputs: Rows, targets: Array | None
     ) -> tuple[Array, Iterator[Array]]:
-        if targets is None and self._network.model is not self._model:
-            targets = self._model.predict(inputs)
-        streams = []
-        for term in self.terms:
-            queries = term.queries(inputs, targets)
-            targets = queries.targets
-            streams.append(term.tiles(queries))
-        assert targets is not None
-        return targets, reduce(_added, streams)
+        queries = self._queries(inputs, targets, repeat(None))
+        return queries[0].targets, reduce(_added, map(Term.tiles, self.terms, queries))
 
     @property
     def shortlist_size(self) -> int:
         """The number of queries to give `top_rows` at once."""
-        return min(4096, rows_that_fit(self._term_bytes))
+        return min(2048, rows_that_fit(self.query_bytes))
 
     def top_rows(self, inputs: Rows, targets: Array | None, k: int) -> dict[str, Array]:
         """Score the index's shortlist exactly, and keep its `k` highest and lowest."""
         assert self.index is not None
-        if targets is None:
-            targets = self._model.predict(inputs)
-        asking, rows = self.index.shortlist(inputs, targets, k)
-        each = (
-            term.pair_scores(term.queries(inputs, targets), asking, rows)
-            for term in self.terms
-        )
+        queries = self._queries(inputs, targets, self.index.sketches)
+        targets, (asking, rows) = queries[0].targets, self.index.shortlist(queries, k)
+        pairs = zip(self.terms, queries, strict=True)
+        each = (term.pair_scores(own, asking, rows) for term, own in pairs)
         scores, fields = check_finite(reduce(add, each)), {"labels": targets}
         firsts = np.searchsorted(asking, np.arange(len(targets)))[:, None] + range(k)
         for prefix, sign in ("", -1), ("opposing_", 1):

@@ -89,7 +89,9 @@ class Sketch:
         for block, sides, signs in zip(blocks, self._sides, self._signs, strict=True):
             block = block.astype(total.dtype).transformed(*sides)
             for rows in runs(n_rows, 2**20 // len(signs)):  # which stay in the cache
-                _fold(block.take(rows).flatten() * signs, total[rows], start)
+                flat = block.take(rows).flatten()
+                flat *= signs
+                _fold(flat, total[rows], start)
             start = (start + len(signs)) % self.width
         return total
 

@@ -15,13 +15,13 @@ from .._utils.rows import stack
 from .._utils.typing import Array, DeviceArray, Rows
 from .curvature import Curvature, Probe
 from .gradients import (
-    Batch,
     TrainingGradients,
     batches,
     margin_seed,
     row_forces,
     with_rows,
 )
+from .sketch import Sketch
 
 # Rows that are scored together against every query that shortlisted any of them.
 _ROWS_TOGETHER = 16
@@ -33,6 +33,7 @@ class Queries(NamedTuple):
     targets: Array
     probes: list[Probe]
     forces: Array
+    sketches: DeviceArray | None
 
 
 @dataclass(frozen=True)
@@ -45,23 +46,23 @@ class Term:
     #: Whether a query's gradient is that of minus its loss, or else of its margin.
     on_loss: bool
 
-    def query_batches(self, inputs: Rows, targets: Array | None) -> Iterator[Batch]:
-        """Yield the queries' gradients, at the predicted targets by default."""
-        return batches(self.training.network, inputs, targets, on_loss=self.on_loss)
-
-    def queries(self, inputs: Rows, targets: Array | None) -> Queries:
-        """Return the queries' gradients, times the inverse curvature."""
-        found = [
-            (
-                batch.targets,
-                list(map(_compact, self.curvature.precondition(batch.blocks))),
-                batch.forces,
-            )
-            for batch in self.query_batches(inputs, targets)
-        ]
-        explained, probes, forces = zip(*found, strict=True)
-        layers = list(map(_join, zip(*probes, strict=True)))
-        return Queries(stack(explained), layers, stack(forces))
+    def queries(
+        self, inputs: Rows, targets: Array | None, sketch: Sketch | None = None
+    ) -> Queries:
+        """Return the queries' gradients, at the predicted targets by default."""
+        found, sketches = [], []
+        network, curvature = self.training.network, self.curvature
+        for batch in batches(network, inputs, targets, on_loss=self.on_loss):
+            blocks = batch.blocks
+            if sketch is not None:
+                blocks = list(blocks)
+                sketches.append(sketch(curvature.coupled(blocks), len(batch.forces)))
+            probes = list(map(_compact, curvature.precondition(blocks)))
+            found.append((batch.targets, probes, batch.forces))
+        explained, by_batch, forces = zip(*found, strict=True)
+        layers = list(map(_join, zip(*by_batch, strict=True)))
+        sketched = concat(sketches) if sketches else None
+        return Queries(stack(explained), layers, stack(forces), sketched)
 
     def row_weights(self, rows: slice | Array, forces: Array) -> Array:
         """Return what the blocks of some training rows count by."""
