@@ -55,7 +55,7 @@ def rows_run(monkeypatch):
     return sizes
 
 
-def check_against_transform(explainer, queries, least_recall=0.95):
+def check_against_transform(explainer, queries, least_recall=0.98):
     why, scores = explainer.explain(queries), explainer.transform(queries)
     for indices, found, sign in [
         (why.indices, why.scores, 1),

@@ -64,6 +64,8 @@ class Sketch:
             for layer in zip(whiteners, shapes, narrowed, strict=True)
         ]
         self._signs = [beside(like, self._draw(a * d)) for a, d in narrowed]
+        # Sketches that are summed must not put the same parameter in the same bucket.
+        self._start = int(self._rng.randint(width))
         #: The variance of an estimate, as a share of |u|² |v|².
         self.variance = 1 / width
         if sides := [min(n) for n, s in zip(narrowed, shapes, strict=True) if n != s]:
@@ -85,7 +87,7 @@ class Sketch:
 
     def __call__(self, blocks: Iterable[Outer], n_rows: int) -> DeviceArray:
         """Return the (rows, width) sketches."""
-        total, start = zeros(self._like, n_rows, self.width), 0
+        total, start = zeros(self._like, n_rows, self.width), self._start
         for block, sides, signs in zip(blocks, self._sides, self._signs, strict=True):
             block = block.astype(total.dtype).transformed(*sides)
             for rows in runs(n_rows, 2**20 // len(signs)):  # which stay in the cache
