@@ -100,7 +100,8 @@ def kronfluence(net, X, y, queries, *, batch, dampings=(None,)):
 
 
 def influence(net, X, y, queries, **options):
-    return InfluenceExplainer(net, **options).fit(X, y).transform(queries)
+    # Only `explain` uses an index, so `transform` is timed without building one.
+    return InfluenceExplainer(net, index=False, **options).fit(X, y).transform(queries)
 
 
 def affine_layers(net):
@@ -194,7 +195,11 @@ def tracin(data):
         ("TracInCPFast", "last", partial(TracInCPFast, module, module.head)),
     ]:
         ours, found = common.timed(
-            lambda: TracInExplainer(net, layers=layers).fit(X, y).transform(queries)
+            lambda: (
+                TracInExplainer(net, layers=layers, index=False)
+                .fit(X, y)
+                .transform(queries)
+            )
         )
         theirs, expected = min(
             (
