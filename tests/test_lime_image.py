@@ -443,7 +443,7 @@ def test_errors_name_the_cause(X, options, message):
     [
         (lambda batch: batch, r"shape \(n,\) or \(n, classes\)"),
         (lambda batch: np.full(len(batch), np.nan), "NaN"),
-        (convnet(), "Wrap it in a skorch net"),
+        (convnet(), "skxai.wrap"),
     ],
 )
 def test_unusable_models_are_refused(model, message):

@@ -510,3 +510,15 @@ def test_autoencoder_picks_one_node_of_each_community():
 def test_refusals(params, fit_params, message):
     with pytest.raises(ValueError, match=message):
         GraphInfluenceSelector(**params).fit(X, **fit_params)
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_a_raw_column_beside_components_or_percentages_is_rescaled(unit):
+    rng = np.random.default_rng(0)
+    components = PCA().fit_transform(rng.normal(size=(300, 6)) * np.arange(1, 7))
+    percentages = rng.uniform(0, 100, (300, 38))
+    raw = rng.uniform(size=(300, 1))
+    for shared, small in (components, unit), (percentages, min(unit, 1)):
+        selector = PrototypeSelector(5).fit(np.hstack([shared, raw * small]))
+        spreads = np.hstack([shared, raw * small]).std(axis=0) / selector.scale_
+        assert spreads[-1] == pytest.approx(np.median(spreads), rel=0.2)

@@ -195,7 +195,14 @@ class Model:
 
     def predict(self, inputs: Rows) -> Array:
         """Return the predicted targets."""
-        return self.encode(self.respond(inputs, "predict"))
+        predictions = self.respond(inputs, "predict")
+        try:
+            return self.encode(predictions)
+        except ValueError as error:
+            raise ValueError(
+                f"{self.name}.predict gives NaN, infinity or values that are not its "
+                "classes. For raw scores, give LIME the function model.predict."
+            ) from error
 
     def choose(self, outputs: Array) -> Array:
         """Return the predicted targets, given log-probabilities or predictions."""
@@ -278,8 +285,9 @@ class Model:
         raise ValueError(
             f"The outputs of {self.name} are not probabilities: they have shape "
             f"{proba.shape} and range from {proba.min():.3g} to {proba.max():.3g}. "
-            "Each row must be non-negative and sum to 1. For a skorch module that "
-            "returns logits, set criterion=torch.nn.CrossEntropyLoss."
+            "Each row must be non-negative and sum to 1. Train a booster with a "
+            "logistic or softmax objective, and give a skorch module that returns "
+            "logits criterion=torch.nn.CrossEntropyLoss."
         )
 
     def identity(self) -> str:

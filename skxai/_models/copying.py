@@ -87,7 +87,13 @@ def snapshot(estimator: Estimator) -> Estimator:
     if is_function(estimator) and not hasattr(owner, "fit"):
         return estimator
     stand_ins = _with_stand_ins(thaw(estimator), list(_nets(estimator)))
-    return deepcopy(stand_ins, _without_graphs(estimator))
+    # A FrozenEstimator lends its model's `__deepcopy__`, whose copy is not frozen.
+    frozen = {
+        id(part): FrozenEstimator(snapshot(part))
+        for part in nested(stand_ins)
+        if isinstance(part, FrozenEstimator) and hasattr(part, "__deepcopy__")
+    }
+    return deepcopy(stand_ins, frozen | _without_graphs(estimator))
 
 
 def _without_graphs(obj: Any) -> dict[int, Any]:

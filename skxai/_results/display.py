@@ -25,7 +25,16 @@ def row_names(X: Rows) -> list[Any] | None:
 
 def materialise(X: Rows) -> Rows:
     """Read a Dataset's inputs into memory. Other containers come back as they are."""
-    if not (is_dataset(X) or (isinstance(X, list) and isinstance(X[0], Mapping))):
+    # Records of plain values, as a DictVectorizer takes, may differ in their keys.
+    has_arrays = (
+        isinstance(X, list)
+        and isinstance(X[0], Mapping)
+        and any(
+            np.ndim(value) and np.asarray(value).dtype.kind in "biuf"
+            for value in X[0].values()
+        )
+    )
+    if not (is_dataset(X) or has_arrays):
         return X
     items = [X[i] for i in range(len(X))]
     items = [item[0] if isinstance(item, list | tuple) else item for item in items]

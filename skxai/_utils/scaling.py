@@ -142,6 +142,10 @@ def column_units(X: Matrix, *, standardise: bool = False) -> Array | None:
     """
     sample = _sample(X)
     columns = _Summary.of(sample)
+    if not standardise and _are_pixels(columns):
+        # So look percentages, among which a few columns may have another unit.
+        units = _units_of_strays(sample, columns, np.percentile(columns.spread, 75))
+        return units if units is not None and (units != 1).mean() <= 0.1 else None
     if not standardise and _is_known_kind(X, sample, columns):
         return None
     if not standardise and X.shape[1] >= _MIN_COLUMNS:
@@ -170,7 +174,7 @@ def _is_known_kind(X: Matrix, sample: Matrix, columns: _Summary) -> bool:
     return (
         _have_unit_length(sample)
         or _are_pixels(columns)
-        or _are_orthogonal(X)
+        or _are_orthogonal(X, columns)
         or _have_a_spectrum(columns)
     )
 
@@ -189,7 +193,7 @@ def _have_unit_length(X: Matrix) -> bool:
     return bool(np.allclose(lengths[lengths > 0], 1, rtol=0, atol=1e-3))
 
 
-def _are_orthogonal(X: Matrix) -> bool:
+def _are_orthogonal(X: Matrix, columns: _Summary) -> bool:
     """Tell whether the first columns are exactly orthogonal, as a PCA's are."""
     if sparse.issparse(X) or min(X.shape) < 2:
         return False
@@ -200,7 +204,12 @@ def _are_orthogonal(X: Matrix) -> bool:
     limit = min(1e-5, 1e-3 / np.sqrt(len(X))) * np.outer(lengths, lengths)
     # One-hot columns and a designed experiment's are orthogonal too, but repeat values.
     is_continuous = 2 * len(np.unique(first[:200, :2])) > first[:200, :2].size
-    return bool(is_continuous and (np.abs(np.triu(gram, 1)) < limit).all())
+    if not (is_continuous and (np.abs(np.triu(gram, 1)) < limit).all()):
+        return False
+    # Raw columns may follow. Rounding leaves the late components less exact.
+    rest = np.flatnonzero(columns.spread > 1e-6 * columns.spread[0])[4:]
+    cosines = (first / lengths).T @ X[:, rest] / np.linalg.norm(X[:, rest], axis=0)
+    return bool((np.abs(cosines) < 0.02 / np.sqrt(len(X))).all())
 
 
 def _have_a_spectrum(columns: _Summary) -> bool:

@@ -112,7 +112,11 @@ def _smoothed(round_: Round, tree: int, residuals: Array, values: Array) -> Tree
     spread = inverse * round_.total(tree, weights * np.minimum(sizes, 5 * typical))
     counts = np.maximum(round_.total(tree, weights > 0), 1)
     # Silverman's rule, restated for a mean deviation and a logistic kernel.
-    width = (0.6 * np.maximum(spread, 1e-6 * typical) * counts**-0.2)[leaves]
+    widths = 0.6 * np.maximum(spread, 1e-6 * typical) * counts**-0.2
+    # Among ties the rule is narrow, but the kernel must reach a row to see a density.
+    nearest = np.full(len(widths), np.inf)
+    np.minimum.at(nearest, leaves[weights > 0], sizes[weights > 0])
+    width = np.maximum(widths, np.nan_to_num(nearest, posinf=0))[leaves]
     above = expit(offsets / width)
     density = weights * above * (1 - above) / width
     above -= (inverse * round_.total(tree, weights * above))[leaves]

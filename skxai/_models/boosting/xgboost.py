@@ -1,6 +1,7 @@
 """XGBoost, read through its JSON model and configuration."""
 
 import json
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from ..._utils.optional import is_instance
 from ..._utils.typing import Array, Estimator, Rows
 from ..compose.recording import seeded
+from ..training import Training
 from . import losses
 from .base import BoosterModel
-from .ensemble import Ensemble, History
+from .ensemble import BoostedTrees, Ensemble, History
 from .intercepts import Intercept, centred, from_mean, from_newton_step, from_quantile
 from .native import WrappedBooster
 from .newton import Newton
@@ -208,6 +210,16 @@ class XGBoostModel(BoosterModel):
             ensemble.inclusion = self._share_drawn(ensemble, targets, weights)
         return ensemble
 
+    def boosted_trees(self, training: Training) -> BoostedTrees:
+        booster = super().boosted_trees(training)
+        if not booster.doubt or self._settings["metrics"]:
+            return booster
+        advice = (
+            " If they are right, the cause is that a model loaded from a file has lost "
+            "its settings. Give them back with set_params, or a Booster's set_param."
+        )
+        return replace(booster, doubt=booster.doubt + advice)
+
     def _share_drawn(self, ensemble: Ensemble, targets: Array, weights: Array) -> float:
         """Estimate `subsample`, which a model loses when it is saved to a file."""
         y = ensemble.labels(targets)
@@ -220,7 +232,11 @@ class XGBoostModel(BoosterModel):
     def intercepts(
         self, history: History, targets: Array, weights: Array
     ) -> list[Intercept]:
-        if self._settings.get("boost_from_average") == "0":
+        # After loading, any fitted intercept looks like one that was given.
+        if (
+            self._settings.get("boost_from_average") == "0"
+            and self._settings["metrics"]
+        ):
             return []
         loss, start = history.ensemble.loss, history.ensemble.start
         rows = loss, history.y, history.weights
