@@ -16,7 +16,7 @@ from skorch import NeuralNetClassifier
 from torch import nn
 
 from skxai import InfluenceExplainer, TracInExplainer
-from skxai._influence import sketch
+from skxai._influence import index, sketch
 from skxai._models.torch.running import Runner
 from skxai.callbacks import RecordCheckpoints
 
@@ -88,13 +88,14 @@ def test_without_an_index_every_row_is_scored(net, rows_run):
 @pytest.mark.parametrize("make", [bert, lstm])
 def test_projected_and_untapped_layers(make, Explainer, monkeypatch):
     monkeypatch.setattr(sketch, "_WIDTHS", [251])
+    monkeypatch.setattr(index, "_MAX_LISTED", 0)  # which leaves more to a second round
     monkeypatch.setattr(sketch, "_SIDES", [8])
     monkeypatch.setattr(sketch, "_PROJECTED_PER_BUCKET", 1)
     ids = np.random.default_rng(0).integers(1, 20, size=(210, 5))
     torch.manual_seed(0)
     net = train(make(), ids[:200], ids[:200, 0] % 3, lr=0.01, max_epochs=3)
     explainer = Explainer(net, index=True).fit(ids[:200], ids[:200, 0] % 3)
-    check_against_transform(explainer, ids[200:], 0.9)
+    check_against_transform(explainer, ids[200:])
 
 
 def test_an_exact_curvature_with_weights_and_held_out_rows():

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._utils.arrays import beside, concat, namespace, to_host, zeros
-from .._utils.blocks import join_blocks, rows_that_fit, runs
-from .._utils.rows import stack
+from .._utils.blocks import join_blocks, runs
+from .._utils.topk import check_finite
 from .._utils.typing import Array, DeviceArray
 from .sketch import Sketch, sketch_width
 from .terms import Queries, Term
@@ -15,8 +15,8 @@ from .terms import Queries, Term
 #: Runs a function on blocks of row numbers, as `map_blocks` does.
 Mapper = Callable[[Callable[[Array], Any], Array], Iterable[Any]]
 
-# A row is shortlisted if its estimate is within this many standard deviations of the
-# top. Each side's list holds at most so many rows, or so many times as many as wanted.
+# A row is scored if its estimate is within this many standard deviations of the top.
+# A first round takes at most so many rows a side, or so many times as many as wanted.
 _DEVIATIONS, _MAX_LISTED, _MAX_TIMES = 3, 64, 4
 # Codes are turned into floats in tiles of this many, which stay in the cache.
 _TILE_CELLS = 2**19
@@ -92,25 +92,38 @@ class Index:
         )
         return join_blocks(tiles, len(codes.scales), axis=1) * codes.scales
 
-    def shortlist(self, queries: Sequence[Queries], k: int) -> tuple[Array, Array]:
-        """Pair each query with the rows that may be among its `k` highest or lowest.
+    def search(self, queries: Sequence[Queries], k: int) -> tuple[Array, Array, Array]:
+        """Score the rows that may be among each query's `k` highest or lowest.
 
         `queries` has each term's gradients, with their sketches. The result is the
-        queries' and the rows' positions, sorted by both.
+        queries' positions, the rows' positions and the exact scores of those pairs.
         """
-        sketches = _summed((each.sketches, each.forces) for each in queries)[0]
+        sketches, scales = _summed((each.sketches, each.forces) for each in queries)
         norms = to_host(namespace(sketches).linalg.vector_norm(sketches, axis=1))
         noise = self.sketches[0].variance ** 0.5 * self._codes.norms
-        found = []
-        for run in runs(len(norms), min(512, rows_that_fit(64 * len(noise)))):
-            estimates = self._estimates(sketches[run])
-            errors = np.maximum(np.outer(norms[run], noise), 1e-300)
-            listed = _plausible(estimates, errors, k) | _plausible(
-                -estimates, errors, k
-            )
-            found.append(np.argwhere(listed) + np.array([run.start, 0]))
-        asking, rows = stack(found).T
-        return asking, rows
+        estimates = self._estimates(sketches)
+        errors = np.maximum(np.outer(norms, noise), 1e-300)
+        scores = np.full(estimates.shape, np.nan)
+
+        def score(listed: Array) -> None:
+            if listed.any():
+                pairs, terms = (
+                    np.nonzero(listed),
+                    zip(self._terms, queries, strict=True),
+                )
+                each = [term.pair_scores(own, *pairs) for term, own in terms]
+                scores[pairs] = check_finite(np.sum(each, axis=0))
+
+        score(_plausible(estimates, errors, k) | _plausible(-estimates, errors, k))
+        # Where the sketch is too coarse, more rows could still beat those scores.
+        unscored, rivals = np.isnan(scores), np.zeros(scores.shape, dtype=bool)
+        for sign in 1, -1:
+            kth = -np.partition(-sign * scores, k - 1, axis=1)[:, k - 1 : k]
+            bounds = (sign * estimates + _DEVIATIONS * errors) * scales[:, None]
+            rivals |= (bounds > kth) & (noise > 0)
+        score(rivals & unscored)
+        asking, rows = np.nonzero(~np.isnan(scores))
+        return asking, rows, scores[asking, rows]
 
 
 def _summed(terms: Iterable[tuple[DeviceArray, Array]]) -> tuple[DeviceArray, Array]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import repeat
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from .._models.training import Training
 from .._utils.arrays import to_host
 from .._utils.blocks import join_blocks, rows_that_fit, runs
 from .._utils.rows import n_rows, stack, take
-from .._utils.topk import check_finite
 from .._utils.typing import Array, Rows
 from .curvature import Kronecker
 from .engine import Engine
@@ -75,16 +73,15 @@ class NetworkEngine(Engine):
     @property
     def shortlist_size(self) -> int:
         """The number of queries to give `top_rows` at once."""
-        return min(2048, rows_that_fit(self.query_bytes))
+        search_bytes = 48 * len(self._training.targets)
+        return min(2048, rows_that_fit(self.query_bytes + search_bytes))
 
     def top_rows(self, inputs: Rows, targets: Array | None, k: int) -> dict[str, Array]:
         """Score the index's shortlist exactly, and keep its `k` highest and lowest."""
         assert self.index is not None
         queries = self._queries(inputs, targets, self.index.sketches)
-        targets, (asking, rows) = queries[0].targets, self.index.shortlist(queries, k)
-        pairs = zip(self.terms, queries, strict=True)
-        each = (term.pair_scores(own, asking, rows) for term, own in pairs)
-        scores, fields = check_finite(reduce(add, each)), {"labels": targets}
+        asking, rows, scores = self.index.search(queries, k)
+        fields = {"labels": (targets := queries[0].targets)}
         firsts = np.searchsorted(asking, np.arange(len(targets)))[:, None] + range(k)
         for prefix, sign in ("", -1), ("opposing_", 1):
             top = np.lexsort((sign * scores, asking))[firsts]
