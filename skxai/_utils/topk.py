@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from .blocks import Buffers
+from .blocks import Buffers, runs
 from .typing import Array
 
 # Up to this many passes of a vectorised argmax are faster than a sort.
 _MAX_PASSES = 64
+_CELLS = 2**18
 
 
 def check_finite(scores: Array) -> Array:
@@ -29,10 +30,15 @@ class TopK:
 
     def update(self, tile: Array) -> None:
         """Take in the next columns."""
-        k = self.scores.shape[1]
         # After the first few tiles, most rows have nothing to gain from one.
         rows = np.flatnonzero(check_finite(tile.max(axis=1)) > self.scores[:, -1])
-        copy = self._buffers("rows", tile.shape, tile.dtype)[: len(rows)]
+        for run in runs(len(rows), _CELLS // tile.shape[1]):
+            self._merge(tile, rows[run])
+        self._n_seen += tile.shape[1]
+
+    def _merge(self, tile: Array, rows: Array) -> None:
+        k = self.scores.shape[1]
+        copy = self._buffers("rows", (len(rows), tile.shape[1]), tile.dtype)
         tile.take(rows, axis=0, out=copy, mode="wrap")  # "raise" would buffer it
         columns = _largest(copy, min(k, tile.shape[1]))
         scores = np.hstack([self.scores[rows], tile[rows[:, None], columns]])
@@ -40,7 +46,6 @@ class TopK:
         best = _largest(scores.copy(), k)
         self.scores[rows] = np.take_along_axis(scores, best, axis=1)
         self.indices[rows] = np.take_along_axis(indices, best, axis=1)
-        self._n_seen += tile.shape[1]
 
 
 def _largest(scores: Array, k: int) -> Array:
