@@ -9,8 +9,10 @@ import torch
 from architectures import bert, close, lstm
 from helpers import train
 from numpy.testing import assert_array_equal
+from scipy import sparse
 from sklearn import config_context
 from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from skorch import NeuralNetClassifier
 from torch import nn
@@ -155,3 +157,11 @@ def test_more_rows_wanted_than_there_are(net):
 def test_an_index_that_cannot_be_had_is_refused(net):
     with pytest.raises(ValueError, match="index=True needs"):
         InfluenceExplainer(net, solver="cg", index=True).fit(X[:20], y[:20])
+
+
+def test_sparse_rows_are_scored_without_an_index():
+    rows = sparse.random(600, 3000, 0.01, "csr", random_state=0)
+    labels = np.arange(600) % 2
+    with config_context(working_memory=1):
+        explainer = TracInExplainer(LogisticRegression()).fit(rows, labels)
+    assert len(pickle.dumps(explainer)) < 600 * 1024

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from scipy import sparse
+
 from .._models import Model
 from .._models.layers import LayerChoice, Network
 from .._models.training import Training
@@ -74,7 +76,12 @@ class NetworkExplainer(RetrainingExplainer):
         )
         if self.index == "auto":
             is_large = len(training.targets) >= _MIN_INDEXED_ROWS
-            return is_possible and is_large and not term.training.is_held
+            # A pass over sparse rows costs less than reading their sketches would.
+            is_cheap = term.training.is_held or (
+                sparse.issparse(training.inputs)
+                and max(term.training.network.positions) == 1
+            )
+            return is_possible and is_large and not is_cheap
         if self.index and not is_possible:
             raise ValueError(
                 "index=True needs a net outside any wrapper or sampler, and a solver "
