@@ -7,14 +7,11 @@ from pathlib import Path
 import catboost
 import common
 import numpy as np
-from cleanlab.rank import get_label_quality_scores
 from scipy.special import expit
 from sklearn.base import is_classifier
 from sklearn.datasets import make_classification
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
-from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import OrdinalEncoder
 
 from skxai import InfluenceExplainer
@@ -248,36 +245,5 @@ def catboost_speed(data):
         }
 
 
-def mislabels(data):
-    """Finding 10% of flipped labels among 4,000, against cleanlab on five folds"""
-    for name, kind, X, y in tables(data):
-        if kind == "real":
-            continue
-        X, (flipped, y) = X[:4000], common.flip_labels(y[:4000])
-        for library in LIBRARIES:
-            model = default(library, kind)
-            fitted = trained(model, X, y)
-            ours = common.timed(
-                lambda: InfluenceExplainer(fitted).fit(X, y).mislabel_scores()
-            )
-            theirs = common.timed(
-                lambda: (
-                    -get_label_quality_scores(
-                        y, cross_val_predict(model, X, y, method="predict_proba")
-                    )
-                ),
-                1,
-            )
-            yield {
-                "data": name,
-                "library": library,
-                "skxai AUC": roc_auc_score(flipped, ours[1]),
-                "cleanlab AUC": roc_auc_score(flipped, theirs[1]),
-                "skxai s": ours[0],
-                "cleanlab s": theirs[0],
-                "ratio": theirs[0] / ours[0],
-            }
-
-
 if __name__ == "__main__":
-    common.main(derivatives, lds, removal, forests, scale, catboost_speed, mislabels)
+    common.main(derivatives, lds, removal, forests, scale, catboost_speed)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import common
 import numpy as np
-from cleanlab.rank import get_label_quality_scores
 from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline
 from joblib import Parallel, delayed
@@ -27,11 +26,9 @@ from sklearn.ensemble import (
 )
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.linear_model import HuberRegressor, Lasso, LogisticRegression, Ridge
-from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import (
     PredefinedSplit,
     TunedThresholdClassifierCV,
-    cross_val_predict,
 )
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import (
@@ -323,60 +320,6 @@ def trees(data):
                 }
 
 
-def mislabels(data):
-    """Finding 10% of flipped labels, against cleanlab on five-fold predictions"""
-    digits, digit = common.mnist(data)
-    census, income = adult(data)
-    for name, model, (X, y) in [
-        ("Spambase", LogisticRegression(max_iter=1000), spambase(data)),
-        (
-            "SMS, TF-IDF",
-            LogisticRegression(max_iter=1000),
-            sms(data, TfidfVectorizer()),
-        ),
-        (
-            "SMS, 1,000 words",
-            LogisticRegression(max_iter=1000),
-            sms(data, CountVectorizer(max_features=1000)),
-        ),
-        ("Adult", LogisticRegression(max_iter=1000), (scale(census), income)),
-        (
-            "MNIST",
-            LogisticRegression(C=0.1, max_iter=1000),
-            (digits[:5000], digit[:5000]),
-        ),
-        ("Spambase", RandomForestClassifier(random_state=0), spambase(data)),
-        (
-            "MNIST",
-            RandomForestClassifier(random_state=0),
-            (digits[:5000], digit[:5000]),
-        ),
-        ("Spambase", HistGradientBoostingClassifier(), spambase(data)),
-        ("Adult", HistGradientBoostingClassifier(random_state=0), (census, income)),
-    ]:
-        flipped, y = common.flip_labels(y)
-        model.fit(X, y)
-        ours = common.timed(
-            lambda: InfluenceExplainer(model).fit(X, y).mislabel_scores()
-        )
-        theirs = common.timed(
-            lambda: (
-                -get_label_quality_scores(
-                    y, cross_val_predict(model, X, y, method="predict_proba")
-                )
-            )
-        )
-        yield {
-            "data": name,
-            "model": type(model).__name__,
-            "skxai AUC": roc_auc_score(flipped, ours[1]),
-            "cleanlab AUC": roc_auc_score(flipped, theirs[1]),
-            "skxai s": ours[0],
-            "cleanlab s": theirs[0],
-            "ratio": theirs[0] / ours[0],
-        }
-
-
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="pyinfluence")
-    common.main(accuracy, wrapped, speed, trees, mislabels)
+    common.main(accuracy, wrapped, speed, trees)
