@@ -12,6 +12,7 @@ from joblib.externals import loky
 from tqdm import tqdm
 
 from skxai._utils.pickling import Parcel
+from skxai.metrics._datamodeling import mean_spearman
 
 memory = Memory(Path(__file__).parent / ".cache", verbose=0)
 
@@ -39,6 +40,29 @@ def timed(function, repeats=3):
         result = function()
         seconds.append(time.perf_counter() - start)
     return min(seconds), result
+
+
+def lds(subsets, outputs, scores, baseline=None):
+    """Return the LDS of `scores`, less that of any `baseline`, and its standard error.
+
+    `subsets` is a (models, rows) mask, `outputs` is (models, queries), and the scores
+    are (queries, rows). The error is for these queries. It comes from a bootstrap of
+    the models, with the same draws for both sets of scores, so that a difference is
+    known better than either figure.
+    """
+    sums = [subsets @ each.T for each in (scores, baseline) if each is not None]
+
+    def statistic(drawn):
+        first, *others = (mean_spearman(each[drawn], outputs[drawn]) for each in sums)
+        return first - sum(others)
+
+    draws = np.random.default_rng(0).integers(len(outputs), size=(200, len(outputs)))
+    return statistic(...), np.std(list(map(statistic, draws)), ddof=1)
+
+
+def with_error(value, error):
+    """Format a figure and its standard error for a table."""
+    return f"{value:.3f} ± {error:.3f}"
 
 
 def cifar10(data):
