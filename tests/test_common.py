@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from explainers import EXAMPLE_EXPLAINERS, X, logistic, y
+from explainers import EXAMPLE_EXPLAINERS, MAKERS, X, assert_close, logistic, y
 from helpers import blobs, mlp, texts, train
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -286,3 +286,16 @@ def test_bad_queries_name_the_cause(Explainer):
     with pytest.raises(NotFittedError):
         explainer.explain(frame)
     assert joblib.hash((model, frame)) == before
+
+
+@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("classes", [["no", "maybe", "yes"], [5, 0, 2]])
+def test_one_label_stands_for_every_row(name, classes):
+    labels = np.array(classes)[y]
+    explainer = MAKERS[name](logistic()).fit(X, labels)
+    expected = explainer.transform(X[:4], [classes[1]] * 4)
+    for label in classes[1], np.array(classes)[1], np.array(classes[1]):
+        assert_close(explainer.transform(X[:4], label), expected)
+        assert skxai.explain(explainer, X[:4], label).labels.tolist() == [label] * 4
+    with pytest.raises(ValueError, match="unknown label 'nay'"):
+        explainer.explain(X[:4], "nay")

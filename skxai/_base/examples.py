@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._models.compose.recording import fit_on_record
 from .._models.compose.weights import weight_params
 from .._models.copying import is_fitted
+from .._models.targets import for_each_row
 from .._results import ExampleExplanation
 from .._utils.blocks import Buffers, join_blocks
 from .._utils.rows import as_rows, is_dataset, n_rows, not_empty, spaced, take
@@ -153,7 +154,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         check_is_fitted(self)
         X = as_rows(X)
         self._check_columns(X, reset=False)
-        targets = None if y is None else self._encode(y, X)
+        targets = None if y is None else self._encode(for_each_row(y, X), X)
         return self._model.prepare(not_empty(X)), targets
 
     def _map_rows(
@@ -173,7 +174,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ----------
         X : array-like
             The queries, in the form of the training rows.
-        y : array-like of shape (n_queries,), optional
+        y : label or array-like of shape (n_queries,), optional
             The class to explain for each query. By default, the predicted one.
 
         Returns
@@ -198,7 +199,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ----------
         X : array-like
             The queries, in the form of the training rows.
-        y : array-like of shape (n_queries,), optional
+        y : label or array-like of shape (n_queries,), optional
             The class to explain for each query. By default, the predicted one.
 
         Returns

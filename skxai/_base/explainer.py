@@ -62,7 +62,7 @@ def explain(obj: Estimator, X: Rows, y: Rows = None) -> Any:
         holds one. The steps before it transform `X`, and those after it are ignored.
     X : array-like
         The raw rows to explain.
-    y : array-like of shape (n_queries,), optional
+    y : label or array-like of shape (n_queries,), optional
         The class to explain for each row. By default, the predicted one.
 
     Returns

@@ -309,7 +309,7 @@ class InfluenceExplainer(NetworkExplainer):
             The queries.
         rows : int, slice or array of int
             Positions in the training data, such as an explanation's `indices[0]`.
-        y : array-like of shape (n_queries,), optional
+        y : label or array-like of shape (n_queries,), optional
             The class to explain for each query. By default, the predicted one.
 
         Returns

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from .._utils.rows import as_rows, dense
+from .._utils.rows import as_rows, dense, n_rows
 from .._utils.typing import Array, Rows
 
 
@@ -14,6 +14,13 @@ def as_labels(y: Rows) -> Array:
     """Return `y` as an array of shape (n,), or (n, outputs) if it has several."""
     y = dense(y) if sparse.issparse(y) else np.asarray(as_rows(y))
     return y.reshape(-1) if y.size == len(np.atleast_1d(y)) else y.reshape(len(y), -1)
+
+
+def for_each_row(y: Rows, X: Rows) -> Rows:
+    """Repeat a single label for every row of `X`. Any other `y` comes back as it is."""
+    is_container = hasattr(y, "__len__") or hasattr(y, "__array__")
+    is_single = isinstance(y, str | bytes) or getattr(y, "ndim", is_container) == 0
+    return np.full(n_rows(as_rows(X)), y) if is_single and y is not None else y
 
 
 @dataclass(frozen=True)

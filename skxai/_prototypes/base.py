@@ -16,6 +16,7 @@ from .._kernels import KERNELS, Cloud, Coordinates, make_kernel
 from .._models.compose.pipeline import split_pipeline
 from .._models.features import layer_features
 from .._models.gradients.table import is_mixed, mixed_features
+from .._models.targets import for_each_row
 from .._models.transformer import is_transformer, transformer_features
 from .._models.units import SCALE_OPTIONS, feature_units
 from .._results import ExampleExplanation
@@ -219,7 +220,7 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
     def _query_groups(self, X: Rows, y: Rows) -> Array | None:
         if y is None or self.classes_ is None:
             return None
-        y = check_labels(y, self.output_index)
+        y = check_labels(for_each_row(y, X), self.output_index)
         check_consistent_length(np.empty(n_rows(X)), y)
         if unknown := set(y.tolist()) - set(self.classes_.tolist()):
             raise ValueError(
@@ -235,8 +236,8 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ----------
         X : array-like
             Rows in the form of those given to `fit`.
-        y : array-like of shape (n_rows,), optional
-            A class for each row. Chosen rows of other classes then get 0.
+        y : label or array-like of shape (n_rows,), optional
+            A class for all rows or for each. Chosen rows of other classes then get 0.
 
         Returns
         -------
@@ -302,8 +303,8 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         ----------
         X : array-like
             The queries, in the form of the rows given to `fit`.
-        y : array-like of shape (n_queries,), optional
-            A class for each query, to which its rows are limited.
+        y : label or array-like of shape (n_queries,), optional
+            A class for all queries or for each, to which its rows are limited.
 
         Returns
         -------
@@ -312,7 +313,8 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             are `y`, or else what `predict` gives.
         """
         check_is_fitted(self)
-        X, y = as_rows(X), None if y is None else check_labels(y, self.output_index)
+        X = as_rows(X)
+        y = None if y is None else check_labels(for_each_row(y, X), self.output_index)
 
         def on_block(
             queries: Cloud, allowed: Array | bool

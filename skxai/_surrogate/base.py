@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._base import BaseExplainer
 from .._models import adapt
 from .._models.copying import is_fitted
+from .._models.targets import for_each_row
 from .._utils.blocks import runs
 from .._utils.rows import as_rows, n_rows, not_empty, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions, fit_context
@@ -101,12 +102,12 @@ class SurrogateExplainer(BaseExplainer):
             return np.concatenate(
                 [model.predict(model.prepare(_copied(X, rows))) for rows in blocks]
             )
-        return model.encode_columns(y, n_rows(X))
+        return model.encode_columns(for_each_row(y, X), n_rows(X))
 
     def _one_column(self, y: Rows) -> Rows:
         """Return `y`, which must name one class for each query."""
         check_is_fitted(self)
-        if y is None or np.ndim(y := as_rows(y)) == 1:
+        if y is None or isinstance(y, str) or np.ndim(y := as_rows(y)) <= 1:
             return y
         if np.shape(y)[1:] not in {(1,), (self._model.targets.n_outputs,)}:
             raise ValueError(

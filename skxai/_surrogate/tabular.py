@@ -306,7 +306,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         ----------
         X : array-like, sparse matrix or data frame
             The queries, in the form of the training rows.
-        y : array-like of shape (n_queries,), optional
+        y : label or array-like of shape (n_queries,), optional
             The class to explain for each query. By default, the predicted one.
 
         Returns
@@ -329,7 +329,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         ----------
         X : array-like, sparse matrix or data frame
             The queries, in the form of the training rows.
-        y : array-like of shape (n_queries,), optional
+        y : label or array-like of shape (n_queries,), optional
             The class to explain for each query. By default, the predicted one.
 
         Returns
@@ -383,7 +383,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             The queries.
         rows : array-like, sparse matrix or data frame
             Where to evaluate their surrogates.
-        y : array-like of shape (n_queries,), optional
+        y : label or array-like of shape (n_queries,), optional
             The class to explain for each query. By default, the predicted one.
 
         Returns

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._models import Model, adapt
 from .._models.copying import snapshot
+from .._models.targets import for_each_row
 from .._utils.blocks import runs
 from .._utils.images import ImageLayout, cast_pixels
 from .._utils.rows import as_rows, is_frame, n_rows, not_empty, take
@@ -44,7 +45,7 @@ def deletion_gap(
     explanation : ImageExplanation, TabularExplanation or array-like
         Their attributions, from any method, of shape (n_images, height, width) or
         (n_rows, n_features).
-    y : array-like of shape (n_queries,), optional
+    y : label or array-like of shape (n_queries,), optional
         The classes that were explained. By default, the result's or the predicted ones.
     background : float or array-like, optional
         For images, the colour of a deleted pixel, or one image to take it from: by
@@ -68,7 +69,7 @@ def deletion_gap(
     if y is None or not model.is_classifier:
         targets = model.predict(model.prepare(X))
     else:
-        targets = model.encode(y)
+        targets = model.encode(for_each_row(y, X))
     if len(targets) != n_rows(X):
         raise ValueError(f"X has {n_rows(X)} rows, but y has {len(targets)}.")
     if (
