@@ -451,7 +451,8 @@ def test_inference_mode():
 
 def test_a_pruned_net_is_saved_and_retrained():
     explainer = InfluenceExplainer(train(pruned(), X, y), n_subsets=3).fit(X, y)
-    close(pickle.loads(pickle.dumps(explainer)).transform(X), explainer.transform(X))
+    for twin in pickle.loads(pickle.dumps(explainer)), copy.deepcopy(explainer):
+        close(twin.transform(X), explainer.transform(X))
     assert explainer.score(X) != 0
 
 

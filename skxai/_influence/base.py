@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._base import ExampleExplainer
 from .._models import Model
 from .._models.capabilities import HasLayers, alternative
+from .._models.copying import check_splits
 from .._models.layers import LayerChoice, Network
 from .._models.training import Training
 from .._utils.sklearn_private import Interval
@@ -45,6 +46,8 @@ class RetrainingExplainer(ExampleExplainer):
         return np.ones(len(self.y_train_)) if weights is None else weights
 
     def _make_engine(self, inputs: Rows, *, is_lenient: bool = False) -> Engine:
+        if not is_lenient:
+            check_splits(list(self.get_params(deep=False).values()))
         builder = EngineBuilder(self._leaf_engine, is_lenient=is_lenient)
         engine = builder.build(
             self._model,

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import log_expit, softmax
 
 from .._models import Model
-from .._models.links import log_odds, per_class
+from .._models.links import log_odds, misfits, per_class
 from .._models.training import Training
 from .._utils.arrays import to_host
 from .._utils.blocks import join_blocks, rows_that_fit, runs
@@ -132,17 +132,12 @@ class NetworkEngine(Engine):
 
     def mislabel_scores(self) -> Array:
         # Self-influence finds fewer wrong labels than this, unless a net fits them all.
-        misfits, targets = [], self._training.targets
+        each = []
         for training in (term.training for term in self.terms):
-            outputs = stack(
-                [r.outputs for r in training.network.passes(training.inputs)]
-            )
-            misfits.append(
-                -log_odds(outputs, targets)
-                if self._model.is_classifier
-                else np.square(outputs[:, 0] - targets)
-            )
-        return np.mean(misfits, axis=0)
+            passes = training.network.passes(training.inputs)
+            outputs = stack([run.outputs for run in passes])
+            each.append(misfits(outputs, self._training.targets))
+        return np.mean(each, axis=0)
 
     def perturbation_influence(
         self, inputs: Rows, targets: Array, rows: Array, training: Rows

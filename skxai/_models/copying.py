@@ -76,6 +76,14 @@ def check_trainable(estimator: Estimator) -> None:
             )
 
 
+def check_splits(estimators: Any) -> None:
+    """Refuse a restored net that may or may not have held out rows."""
+    for net in _nets(estimators):
+        from .torch.splits import check_restored
+
+        check_restored(net)
+
+
 def snapshot(estimator: Estimator) -> Estimator:
     """Return a copy that no later change to `estimator` reaches.
 
@@ -156,6 +164,12 @@ class _NetStandIn:
         key = "cuda_dependent_attributes_"  # those that skorch pickles on its own
         state = replaced(self.net, **{key: []}).__getstate__()
         return object.__new__, (type(self.net),), state | {key: getattr(self.net, key)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Estimator:
+        memo |= _without_graphs(self.net) | memo
+        new, arguments, state = self.__reduce__()
+        (twin := new(*arguments)).__setstate__(deepcopy(state, memo))
+        return twin
 
 
 def replaced(obj: T, **attributes: Any) -> T:

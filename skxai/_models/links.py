@@ -47,3 +47,10 @@ def normalised(proba: Array) -> Array:
     total = np.einsum("rc->r", proba)[:, None]
     uniform = np.full_like(proba, 1 / proba.shape[1])
     return np.divide(proba, total, out=uniform, where=total > 0)
+
+
+def misfits(outputs: Array, targets: Array) -> Array:
+    """Return minus the targets' log-odds, or a single column's squared errors."""
+    if outputs.shape[1] == 1:
+        return np.square(outputs[:, 0] - targets)
+    return -log_odds(outputs, targets)

@@ -1,6 +1,7 @@
 """Each row's own part in the loss that a net was trained on."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,12 +9,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._utils.rows import take
 from ..._utils.typing import Array, Rows
 from ..copying import replaced
 from .link import nll_of_logits, overrides
+from .loading import fixed_randomness
 from .running import Output
+from .steps import METHODS, Step
 from .taps import Tapping
-from .tensors import main_tensor, map_tensors, nodes_behind, swapped, tensors_in
+from .tensors import (
+    leaves_behind,
+    main_tensor,
+    map_tensors,
+    nodes_behind,
+    swapped,
+    tensors_in,
+)
 
 if TYPE_CHECKING:
     from .net import NetModel
@@ -28,7 +39,7 @@ class _Arguments(NamedTuple):
 
 
 class RowLoss:
-    """The net's `get_loss`, made a sum over the rows whatever it does with a batch.
+    """The net's training loss, made a sum over the rows whatever it does to a batch.
 
     Its *variables* are the raw output and any other outputs that the loss reads. A
     penalty on the weights depends on none of them, so it belongs to no row.
@@ -36,28 +47,44 @@ class RowLoss:
 
     #: The positions of those other outputs, among the module's tensors.
     extras: tuple[int, ...] = ()
-    #: Whether it reads activations that the module keeps, and does not return.
+    #: Whether it reads activations that the module keeps, or runs layers itself.
     reads_module = False
     #: Whether one of the extras has no axis for the rows, as a KL term may not.
     has_pooled_extra = False
+    #: The parameters of the layers that it runs itself, where no tap sees them.
+    rerun: frozenset[str] = frozenset()
     #: Rows to take each row's loss with, where the loss of a batch is no plain sum.
     _company: _Arguments | None = None
+    #: The net's training step, where that is the user's.
+    _step: Step | None = None
+    _reads_output = True
 
     def __init__(self, model: "NetModel", rows: Rows, targets: Array) -> None:
         """Learn the loss's form from a few rows."""
         self._model, self._link = model, model.link
         net = model.estimator
         is_torchs = type(net.criterion_).__module__.startswith("torch.nn.")
-        self._is_plain = is_torchs and not overrides(net, "get_loss")
+        self._is_plain = is_torchs and not overrides(net, "get_loss", *METHODS)
         self.is_mean = getattr(net.criterion_, "reduction", "mean") != "sum"
         self._probe = rows, targets
         self._use(model.link.dtype)
-        if not self._is_plain:
+        if self._is_plain:
+            return
+        if overrides(net, *METHODS):
+            self._step = self._watch_step()
+        with self._step.refusing() if self._step else nullcontext():
             try:
                 self._inspect()
             except RuntimeError:  # the loss keeps tensors in the net's own precision
                 self._use(model.runner.dtype)
                 self._inspect()
+
+    @torch.enable_grad()
+    def _watch_step(self) -> Step:
+        (rows, targets), runner = self._probe, self._model.runner
+        run = runner.run(runner.batch(rows))
+        y = self._labels(targets, run.raw)
+        return Step(self._model.estimator, run.batch.fields, y)
 
     def _use(self, dtype: torch.dtype) -> None:
         net = self._model.estimator
@@ -80,13 +107,32 @@ class RowLoss:
         loss = self._call(self._arguments(run, leaves, targets))
         behind = nodes_behind([loss])
         self.reads_module = any(tap.edge.node in behind for tap in tapping.taps)
+        self.rerun = self._rerun(loss)
+        self.reads_module |= bool(self.rerun)
         used = {id(getattr(node, "variable", None)) for node in behind}
         pairs = zip(self.extras, leaves[1:], strict=True)
         self.extras = tuple(i for i, leaf in pairs if id(leaf) in used)
+        self._reads_output = id(leaves[0]) in used
         n = run.batch.size
         self.has_pooled_extra = any(tensors[i].shape[:1] != (n,) for i in self.extras)
         if not self.reads_module:
             self._inspect_reduction(run, targets)
+
+    def _rerun(self, loss: Tensor) -> frozenset[str]:
+        """Name the parameters that the loss applies to the rows, unlike a penalty."""
+        behind, (rows, targets) = leaves_behind([loss]), self._probe
+        used = {n: p for n, p in self._model.parameters.items() if id(p) in behind}
+        if not used:
+            return frozenset()
+        slopes, runner, n = [], self._model.runner, len(targets)
+        # The halves are of one size, by which a penalty may be scaled.
+        for half in slice((n + 1) // 2), slice(n // 2, n):
+            with torch.no_grad():  # so that what the module keeps has no graph
+                run = runner.run(runner.batch(take(rows, half)))
+            own = self._call(self._arguments(run, self.leaves(run), targets[half]))
+            slopes.append(_gradients(own, list(used.values())))
+        pairs = zip(used, *slopes, strict=True)
+        return frozenset(name for name, a, b in pairs if not a.equal(b))
 
     def _inspect_reduction(self, run: Output, targets: Array) -> None:
         leaves, n = self.leaves(run), run.batch.size
@@ -108,6 +154,14 @@ class RowLoss:
         if not is_separable:
             self._company = map_tensors(Tensor.detach, arguments)
 
+    @cached_property
+    def curving(self) -> "RowLoss":
+        """The loss whose Hessian by the output stands for this one's.
+
+        A step that alters its inputs has no use for the output on the rows as given.
+        """
+        return self if self._reads_output else replaced(self, _step=None)
+
     def variables(self, run: Output) -> list[Tensor]:
         """Return the outputs that the loss reads."""
         tensors = tensors_in(run.whole) if self.extras else []
@@ -117,12 +171,15 @@ class RowLoss:
         """Return copies of the variables, at which a new graph starts."""
         return [v.detach().to(self.dtype).requires_grad_() for v in self.variables(run)]
 
-    def _arguments(self, run: Output, values: list[Tensor], targets: Array) -> Any:
-        raw, *extras = (value.to(self.dtype) for value in values)
+    def _labels(self, targets: Array, raw: Tensor) -> Tensor:
         y = torch.tensor(targets)
         if raw[0].numel() == self._model.n_outputs:
             y = y.to(raw.dtype).reshape(raw.shape)
-        y = y.to(raw.device)
+        return y.to(raw.device)
+
+    def _arguments(self, run: Output, values: list[Tensor], targets: Array) -> Any:
+        raw, *extras = (value.to(self.dtype) for value in values)
+        y = self._labels(targets, raw)
         if self._is_plain:
             return _Arguments(raw, y, None)
         old = main_tensor(run.whole), *self.variables(run)[1:]
@@ -144,7 +201,11 @@ class RowLoss:
             if stable := nll_of_logits(self._link, self._net.criterion_):
                 return stable(output, y).sum()
             output = self._link.module_output(output)
-        return self._net.get_loss(output, y, X=X, training=True).sum()
+            return self._net.get_loss(output, y, X=X, training=True).sum()
+        with fixed_randomness():
+            if self._step:
+                return self._step(self._net, output, y, X)
+            return self._net.get_loss(output, y, X=X, training=True).sum()
 
     def total(self, run: Output, values: list[Tensor], targets: Array) -> Tensor:
         """Return the sum of the rows' losses, with `values` for the variables."""

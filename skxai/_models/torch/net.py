@@ -21,10 +21,10 @@ from ..base import Model
 from ..capabilities import Checkpoint
 from ..copying import is_net, replaced, snapshot
 from ..layers import LayerChoice
-from ..links import are_probabilities
+from ..links import are_probabilities, misfits
 from ..targets import Targets
 from ..training import Training
-from . import loading, modules, training
+from . import loading, modules, splits, training
 from .input_gradients import NetGradients
 from .last import LastLayer, find_layers
 from .link import Link, overrides
@@ -36,7 +36,7 @@ _BINARY_LOSSES = nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 _CLASS_LOSSES = nn.CrossEntropyLoss, nn.NLLLoss, *_BINARY_LOSSES
 # The methods through which skorch turns a module's output into a prediction.
 _PREDICTING = "evaluation_step", "forward_iter", "predict_proba"
-_PROBE_ROWS = 6
+_PROBE_ROWS, _MISFIT_ROWS = 6, 256
 
 
 class NetModel(Model):
@@ -337,7 +337,23 @@ class NetModel(Model):
 
     def trained_rows(self, labels: Array) -> Array | None:
         """Return a mask without the rows held out for validation, if known."""
-        return training.trained_rows(self._as_given, self._as_trained(labels))
+        return splits.trained_rows(self._as_given, self._as_trained(labels))
+
+    def split_doubt(self, training: Training) -> str:
+        """Word any sign that rows which count as trained on were held out."""
+        if not splits.is_ambiguous(net := self._as_given):
+            return ""
+        try:
+            mask = splits.split_rows(net, self._as_trained(training.labels))
+        except ValueError:  # so these rows were never split
+            return ""
+        assert mask is not None
+        groups = []
+        for rows in np.flatnonzero(~mask), np.flatnonzero(mask):
+            rows = rows[spaced(len(rows), _MISFIT_ROWS)]
+            outputs = self.logits(take(training.inputs, rows))
+            groups.append(misfits(outputs, training.targets[rows]))
+        return splits.doubt_from_misfits(net, *groups)
 
     def fingerprint(self) -> str:
         """Hash the net's settings, and its weights, since some may be frozen."""

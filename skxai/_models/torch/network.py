@@ -76,7 +76,7 @@ class TorchNetwork:
         self.doubt = (
             "The Dataset gives other rows each time it is read, from a generator that "
             "cannot be seeded here, so scores will vary. Turn its augmentation off."
-        ) * model.runner.is_unrepeatable
+        ) * model.runner.is_unrepeatable or model.split_doubt(training)
 
     def asarray(self, values: Array) -> Tensor:
         # A memory-mapped array is read-only, which torch warns of but need not copy.

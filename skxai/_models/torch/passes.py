@@ -110,9 +110,10 @@ class TorchPass:
 
     @torch.enable_grad()
     def loss_roots(self, targets: Array) -> Array:
-        total = self._loss.total(self.run, self._leaves, targets)
+        loss = self._loss.curving
+        total = loss.total(self.run, self._leaves, targets)
         slopes = self._gradient(total, create_graph=True)
-        if (scale := self._loss.linear_scale) is not None:
+        if (scale := loss.linear_scale) is not None:
             return self._as_seed(slopes.detach()[None] * scale)
         columns = (slopes[:, j].sum() for j in range(slopes.shape[1]))
         hessians = np.stack([to_numpy(self._gradient(c)) for c in columns], axis=1)
@@ -136,9 +137,12 @@ class TorchPass:
         """Return the gradients by some edges or parameters."""
         parts = beside(self.run.raw, seed) if isinstance(seed, np.ndarray) else seed
         ends = list(accumulate(self.widths))[:-1]
+        columns = list(parts.tensor_split(ends, 1))
+        if self._loss.reads_module:  # whose loss is that of copies of one row
+            columns[-1] = columns[-1].mean()
         pairs = [
             (root, part.to(root.dtype).reshape(root.shape))
-            for root, part in zip(self.roots, parts.tensor_split(ends, 1), strict=False)
+            for root, part in zip(self.roots, columns, strict=False)
             if root.requires_grad and part.numel() == root.numel()
         ]
         if not (inputs and pairs):

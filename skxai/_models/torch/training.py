@@ -1,22 +1,16 @@
-"""What a skorch net's training did, and doing it again."""
+"""A skorch net's optimizer and checkpoints, and training it again."""
 
 import threading
 from collections.abc import Mapping
-from inspect import signature
 from typing import Any
 
-import numpy as np
 import torch
 from sklearn.base import clone
 from skorch import callbacks
-from skorch.dataset import Dataset
 from torch import nn
-from torch.utils.data import Subset
 
-from ..._utils.randomness import kept_random_state
 from ..._utils.typing import Array, Estimator, Rows
 from ..copying import snapshot
-from .modules import named_parameters
 
 # A copy that kept these would overwrite the user's files, or write to their logs.
 _FILE_CALLBACKS = (
@@ -26,51 +20,6 @@ _FILE_CALLBACKS = (
 )
 # torch has one generator for all threads.
 _SEED_LOCK = threading.Lock()
-
-
-def trained_rows(net: Estimator, y: Array) -> Array | None:
-    """Return a mask without the rows that `train_split` held out, if known."""
-    mask = np.ones(len(y), dtype=bool)
-    if not net.train_split or not _was_trained_by_skorch(net):
-        return mask
-    with kept_random_state():
-        first, second = (
-            net.train_split(Dataset(np.arange(len(y)), y), y)[1] for _ in range(2)
-        )
-    if (
-        not isinstance(first, Subset)
-        or not isinstance(first.dataset, Dataset)
-        or len(first.dataset) != len(y)
-    ):
-        return mask  # a separate validation set
-    n_validated = len(first)
-    if len(net.history):
-        batches = net.history[-1, "batches"]
-        n_validated = sum(batch.get("valid_batch_size", 0) for batch in batches)
-    if n_validated != len(first) or not np.array_equal(first.indices, second.indices):
-        return None
-    mask[first.indices] = False
-    return mask
-
-
-def _was_trained_by_skorch(net: Estimator) -> bool:
-    """Tell weights that `load_params` restored from those trained outside skorch.
-
-    Neither need come with a history.
-    """
-    if len(net.history) or net.optimizer_.state:
-        return True
-    if isinstance(net.module, nn.Module):
-        # Whoever set up a split meant it for training.
-        default = signature(type(net).__init__).parameters.get("train_split")
-        settings = getattr(getattr(default, "default", None), "__dict__", None)
-        return settings not in (None, getattr(net.train_split, "__dict__", {}))
-    with _SEED_LOCK, torch.random.fork_rng():
-        fresh = (
-            clone(net).set_params(verbose=0).initialize()
-        )  # a class may load weights
-    pairs = zip(*(named_parameters(n).values() for n in (net, fresh)), strict=False)
-    return not all(p.shape == q.shape and p.equal(q.to(p)) for p, q in pairs)
 
 
 def weight_decay(net: Estimator) -> dict[int, float]:
