@@ -369,8 +369,8 @@ def test_the_plot_shows_the_share_of_rows_nearest_to_each_prototype():
     rows = X / X.std(axis=0)
     nearest = pairwise_distances(rows, rows[found.prototype_indices_]).argmin(axis=1)
     written = [text.get_text() for text in found.plot().texts]
-    assert [text for text in written if text.endswith("%")] == [
-        f"{count / 60:.1%}" for count in np.bincount(nearest)
+    assert [text for text in written if text.endswith("%)")] == [
+        f"{count} rows ({count / 60:.0%})" for count in np.bincount(nearest)
     ]
 
 

@@ -1,18 +1,28 @@
 import dataclasses
 import pickle
 import sys
+from itertools import combinations
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from helpers import blobs, convnet, images, people, texts, train
 from matplotlib import pyplot as plt
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
-from skxai import KSDExplainer
+from skxai import (
+    GraphInfluenceSelector,
+    InfluenceExplainer,
+    KSDExplainer,
+    PrototypeSelector,
+)
 
 
 def written(ax):
@@ -94,3 +104,128 @@ def test_missing_extra_gives_the_command(monkeypatch):
     with pytest.raises(ImportError, match=r'pip install "skxai\[plot\]"'):
         why.plot()
     monkeypatch.undo()
+
+
+def drawn_boxes(ax):
+    ax.figure.canvas.draw()
+    return [text.get_window_extent() for text in ax.texts]
+
+
+def assert_no_overlap(ax):
+    for a, b in combinations(drawn_boxes(ax), 2):
+        assert not a.padded(-0.3).overlaps(b.padded(-0.3))
+
+
+def flat_model():
+    flatten = FunctionTransformer(lambda X: X.reshape(len(X), -1))
+    return make_pipeline(flatten, LogisticRegression())
+
+
+def test_a_query_is_captioned_as_the_prediction():
+    X, y = blobs()
+    y = np.array(["cat", "dog", "eel"])[y]
+    model = LogisticRegression(C=0.01).fit(X, y)
+    explainer, proba = KSDExplainer(model).fit(X, y), model.predict_proba(X[:1])[0]
+    best, worst = model.classes_[[proba.argmax(), proba.argmin()]]
+    why, other = explainer.explain(X[:1]), explainer.explain(X[:1], worst)
+    assert_allclose([*why.probabilities, *other.probabilities], np.sort(proba)[[2, 0]])
+    assert other.predictions.tolist() == [best]
+    for view in repr, type(why)._repr_html_, lambda why: " ".join(written(why.plot())):
+        assert f"predicted {best}" in view(why)
+        assert f"probability {proba.max():.0%}" in view(why)
+        assert "predicted" not in view(other)
+        assert f"the model predicts {best}" in view(other)
+    svm = InfluenceExplainer(RidgeClassifier()).fit(X, y).explain(X[:1])
+    assert svm.probabilities is None
+    assert "probability" not in repr(svm)
+
+
+@pytest.mark.parametrize("size", [None, (4, 3), (14, 1.5)])
+def test_long_labels_do_not_overlap_in_any_axes(size):
+    X, y = images()
+    labels = np.array(["automobile", "W" * 30, "great white shark, man-eater " * 3])[y]
+    pictures = KSDExplainer(flat_model(), top_k=4).fit(X, labels).explain(X[:2])
+    words = KSDExplainer(LogisticRegression()).fit(X[:, 0, 0], labels)
+    for why in pictures, words.explain(X[:2, 0, 0]):
+        assert_no_overlap(why.plot(ax=size and plt.subplots(figsize=size)[1]))
+
+
+@pytest.mark.parametrize(
+    ("convert", "width"), [(pd.DataFrame, 30), (pl.DataFrame, 30), (np.asarray, 150)]
+)
+def test_tables_show_the_columns_that_matter(convert, width):
+    X = np.random.default_rng(0).normal(size=(300, width))
+    y = 2 * X[:, -3] + X[:, 17] > 0
+    rows = convert(pd.DataFrame(X).add_prefix("x"))
+    model = LogisticRegression().fit(rows, y)
+    why = KSDExplainer(model).fit(rows, y).explain(rows[:1])
+    selector = PrototypeSelector(4, estimator=model).fit(rows, y)
+    for result in why, pickle.loads(pickle.dumps(why)), selector:
+        header = [text for text in written(result.plot()) if text.startswith("x")]
+        assert header[:2] == [f"x{width - 3}", "x17"]
+    assert f"x{width - 3}=" in repr(why)
+    assert b"LogisticRegression" not in pickle.dumps(why)
+    assert b"skxai._" not in pickle.dumps(why)
+
+
+def test_columns_are_ranked_only_when_shown_and_survive_a_strict_model():
+    X, y = blobs()
+    calls = []
+
+    def check(rows):
+        calls.append(len(rows))
+        if not np.isin(rows.sum(axis=1), X.sum(axis=1)).all():
+            raise ValueError("not a real row")
+        return rows
+
+    model = make_pipeline(FunctionTransformer(check), LogisticRegression())
+    explainer = KSDExplainer(model).fit(X, y)
+    calls.clear()
+    why = explainer.explain(X[:1])
+    assert calls == [1]
+    assert "x0=" in repr(why)
+
+
+def test_long_messages_wrap_whole():
+    X, y = texts()
+    X[0] = " ".join(f"word{i}" for i in range(60)) + " win cash"
+    ax = text_explainer(X, y).explain(X[:1]).plot()
+    shown = next(text for text in written(ax) if text.startswith("word0 word1"))
+    assert shown.split() == X[0].split()
+    assert shown.count("\n") >= 4
+    assert_no_overlap(ax)
+
+
+@pytest.mark.parametrize("shape", [(40, 1), (40, 3), (10, 4), (3, 40), (64, 9)])
+def test_sequences_are_drawn_as_lines(shape):
+    X = np.random.default_rng(0).normal(size=(60, *shape))
+    why = KSDExplainer(flat_model(), top_k=2).fit(X, np.arange(60) % 2).explain(X[:1])
+    ax, channels = why.plot(), X[0].T if shape[0] > shape[1] else X[0]
+    assert not ax.images
+    assert len(ax.lines) == 3 * len(channels)
+    for line, channel in zip(ax.lines, channels, strict=False):
+        # The y axis points down.
+        assert np.corrcoef(line.get_ydata(), channel)[0, 1] == pytest.approx(-1)
+    assert why._repr_html_().count("<polyline") == len(ax.lines)
+    assert len(why.plot(image_shape=shape).images) == 3
+
+
+def test_the_notebook_view_shows_images():
+    X, y = images()
+    why = KSDExplainer(flat_model(), top_k=2).fit(X, y).explain(X[:1])
+    assert why._repr_html_().count("<img") == 3
+
+
+@pytest.mark.parametrize("Selector", [PrototypeSelector, GraphInfluenceSelector])
+def test_a_selectors_table_counts_the_rows_nearest_to_each_pick(Selector):
+    X, y = blobs()
+    frame = pd.DataFrame(X, [f"id{i}" for i in range(len(X))], ["share", *"bcdef"])
+    selector = Selector(5, scale=False).fit(frame, y)
+    table = selector.to_frame()
+    picks = table[table["role"] != "criticism"]
+    nearest = cdist(X, frame.loc[picks["row"]]).argmin(axis=1)
+    assert_array_equal(picks["n_rows"], np.bincount(nearest))
+    assert table["n_rows"].sum() == len(X)
+    assert_array_equal(table["share_raw"], frame["share"][table["row"]])
+    assert_array_equal(table["row_label"], pd.Series(y, frame.index)[table["row"]])
+    assert any(f"{picks['n_rows'][0]} row" in t for t in written(selector.plot()))

@@ -206,13 +206,18 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
         -------
         ExampleExplanation
         """
-        fields = self._rank(*self._prepare(X, y))
-        fields["labels"] = self._model.decode(fields["labels"])
+        inputs, given = self._prepare(X, y)
+        model, fields = self._model, self._rank(inputs, given)
+        targets = fields.pop("labels")
         return ExampleExplanation._from_training(
             self.X_train_,
-            self._model.targets.column(self.y_train_),
+            model.targets.column(self.y_train_),
+            labels=model.decode(targets),
+            predictions=model.decode(targets if y is None else model.predict(inputs)),
+            probabilities=model.own_probabilities(inputs, targets),
             queries=as_rows(X),
             units=self.units_,
+            _ranking=self._ranked_columns(),
             **fields,
         )
 

@@ -26,6 +26,7 @@ from .._models.copying import (
     snapshot,
     thaw,
 )
+from .._models.importance import RankedColumns
 from .._utils.blocks import check_fits
 from .._utils.cache import cached, key_of
 from .._utils.checksum import checksum
@@ -265,6 +266,10 @@ class BaseExplainer(Storable, TransformerMixin, BaseEstimator, ABC):
                 f"The rows of X have shape {shape}, but those given to fit had shape "
                 f"{self._row_shape}."
             )
+
+    def _ranked_columns(self) -> RankedColumns:
+        """Order a table's columns for a result that shows training rows."""
+        return RankedColumns(self._model.raw_response, self.X_train_)
 
     def _cached(self, function: Callable[[], T], *key: Any) -> T:
         """Call `function`, whose result depends on no parameter outside `key`."""

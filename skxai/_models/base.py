@@ -1,6 +1,7 @@
 """What every explainer needs from a model: its inputs, labels and outputs."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +13,7 @@ from scipy.special import softmax
 from sklearn.base import clone, is_regressor
 from sklearn.utils.validation import validate_data
 
-from .._utils.blocks import rows_that_fit
+from .._utils.blocks import rows_that_fit, runs
 from .._utils.digest import digest
 from .._utils.rows import as_rows, dense, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
@@ -213,6 +214,28 @@ class Model:
         if "predict_proba" in self.methods:
             return self.check_proba(self.respond(inputs, "predict_proba"))
         return softmax(self._decisions(inputs), axis=1)
+
+    def raw_response(self, X: Rows) -> Array:
+        """Return `proba`, or a regressor's prediction as a column, for raw rows."""
+        inputs = self.prepare(X)
+        return (
+            self.proba(inputs) if self.is_classifier else self.predict(inputs)[:, None]
+        )
+
+    def own_probabilities(self, inputs: Rows, targets: Array) -> Array | None:
+        """Return each target's probability, if the model itself gives any."""
+        if not self.is_classifier or not self.gives_probabilities:
+            return None
+        blocks = runs(len(targets), rows_that_fit(32 * len(self.classes)))
+        with suppress(ValueError):  # as from a booster whose objective gives margins
+            if not self.has_only_decisions:
+                return np.vstack(
+                    [
+                        self.outputs(take(inputs, run), targets[run, None])
+                        for run in blocks
+                    ]
+                )[:, 0]
+        return None
 
     def _decisions(self, inputs: Rows) -> Array:
         if "decision_function" not in self.methods:

@@ -1,11 +1,13 @@
 """What both selectors share: the space they work in, and using the chosen rows."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.special import softmax
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, is_classifier
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags, check_array, check_consistent_length
@@ -16,10 +18,14 @@ from .._kernels import KERNELS, Cloud, Coordinates, make_kernel
 from .._models.compose.pipeline import split_pipeline
 from .._models.features import layer_features
 from .._models.gradients.table import is_mixed, mixed_features
+from .._models.importance import RankedColumns
 from .._models.targets import for_each_row
 from .._models.transformer import is_transformer, transformer_features
 from .._models.units import SCALE_OPTIONS, feature_units
 from .._results import ExampleExplanation
+from .._results.display import materialise
+from .._results.drawing import View
+from .._results.summary import Picks
 from .._utils.blocks import join_blocks, rows_that_fit
 from .._utils.rows import as_rows, n_rows, not_empty, stack, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions
@@ -346,4 +352,73 @@ class BaseSelector(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             labels=labels,
             queries=X,
             units=f"{self._kernel.name} kernel",
+            _ranking=self._ranked_columns(),
+            _verb="matched to",
         )
+
+    def _ranked_columns(self) -> RankedColumns:
+        if self.estimator_ is not None and self.encoder_ is None:
+            return super()._ranked_columns()
+        # A copy, since the columns may be ranked after another fit.
+        return RankedColumns(copy(self)._memberships, self.X_train_)
+
+    def _memberships(self, X: Rows) -> Array:
+        """Return a soft `predict`: each row's share in each class, or in each pick."""
+        points = self._cloud(self._raw_features(X))
+        shares = softmax(-self.gamma_ * points.distances(self._points), axis=1)
+        if self.classes_ is None:
+            return shares
+        return shares @ (self._groups[:, None] == np.unique(self._groups))
+
+    @abstractmethod
+    def _roles(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Return the picks by role, from `_indices`, and numbers for each by name."""
+
+    def _picks(self) -> Picks:
+        check_is_fitted(self)
+        roles, measures = self._roles()
+        rows = np.concatenate(list(roles.values()))
+        return Picks(
+            materialise(take(self.X_train_, rows)),
+            rows,
+            None if self.y_train_ is None else self.y_train_[rows],
+            np.repeat(list(roles), [len(each) for each in roles.values()]),
+            np.bincount(self._nearest(self.X_train_)[0], minlength=len(rows)),
+            measures,
+        )
+
+    def to_frame(self) -> Any:
+        """Return a pandas table with one line for each pick.
+
+        Its columns are the ``role`` (``"prototype"``, ``"criticism"`` or
+        ``"selected"``), the ``rank`` within it, ``row`` (a pandas index label, or else
+        a position) and any ``row_label``. ``n_rows`` counts the training rows that the
+        pick stands for, being their nearest, and ``share`` is their fraction. A
+        criticism stands for none. Then come a prototype's ``weight`` or a selected
+        row's ``score``, and the row's own columns or text.
+        """
+        return self._picks().to_frame()
+
+    def plot(
+        self,
+        *,
+        columns: Sequence[str] | None = None,
+        image_shape: tuple[int, ...] | None = None,
+        channel_axis: int | None = None,
+        ax: Any = None,
+    ) -> Any:
+        """Draw the picks, with the number of training rows that each stands for.
+
+        Parameters
+        ----------
+        columns, image_shape, channel_axis, ax : optional
+            As in `ExampleExplanation.plot`. Without a model, the columns that matter
+            are those that decide which pick, or class, is nearest.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        picks = self._picks()
+        view = View(columns, image_shape, channel_axis, self._ranked_columns())
+        return picks.plot(view, ax)

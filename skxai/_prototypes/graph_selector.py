@@ -209,6 +209,9 @@ class GraphInfluenceSelector(BaseSelector):
     def _indices(self) -> Array:
         return self.indices_
 
+    def _roles(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        return {"selected": self.indices_}, {"score": self.scores_[self.indices_]}
+
     def _outliers(self, cloud: Cloud) -> Array:
         radii = distances_from_middle(cloud)
         far = np.flatnonzero(is_remote(radii))

@@ -1,15 +1,11 @@
 """The selector of prototypes and criticisms."""
 
-from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from .._kernels import Cloud
-from .._results.drawing import View
-from .._results.summary import plot_summary
 from .._utils.rows import n_rows
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Rows
@@ -308,36 +304,8 @@ class PrototypeSelector(BaseSelector):
         ]
         return greedy_criticisms(self._kernel, cloud, means - summary, picks, n)
 
-    def plot(
-        self,
-        *,
-        columns: Sequence[str] | None = None,
-        image_shape: tuple[int, ...] | None = None,
-        channel_axis: int | None = None,
-        ax: Any = None,
-    ) -> Any:
-        """Draw the prototypes, and the criticisms after them.
-
-        A prototype's share is that of the training rows to which it is the nearest.
-
-        Parameters
-        ----------
-        columns, image_shape, channel_axis, ax : optional
-            As in `ExampleExplanation.plot`.
-
-        Returns
-        -------
-        matplotlib.axes.Axes
-        """
-        check_is_fitted(self)
-        rows = np.append(self.prototype_indices_, self.criticism_indices_)
-        labels = None if self.y_train_ is None else self.y_train_[rows]
-        nearest, _ = self._nearest(self.X_train_)
-        return plot_summary(
-            self.X_train_,
-            rows,
-            labels,
-            np.bincount(nearest, minlength=self._points.size) / len(nearest),
-            View(columns, image_shape, channel_axis),
-            ax,
-        )
+    def _roles(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        criticisms = self.criticism_indices_
+        weights = np.append(self.weights_, np.zeros(len(criticisms)))
+        roles = {"prototype": self.prototype_indices_, "criticism": criticisms}
+        return roles, {"weight": weights}

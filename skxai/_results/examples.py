@@ -1,7 +1,7 @@
 """The result of explaining predictions by training rows."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from .._utils.rows import take
 from .._utils.typing import Array, Rows
 from . import display
 from .base import QueryResult
+from .display import cell
 from .drawing import NEUTRAL, OPPOSES, SUPPORTS, Group, Line, View, draw
 
 _NO_SUPPORT = "no training row supports this prediction"
@@ -44,6 +45,10 @@ class ExampleExplanation(QueryResult):
         The lowest-scoring rows, most negative first, where the method has them.
     labels : ndarray of shape (n_queries,)
         The class, or a regressor's value, that is explained.
+    predictions : ndarray of shape (n_queries,) or None
+        What the model predicts. A selector predicts nothing.
+    probabilities : ndarray of shape (n_queries,) or None
+        The model's probability of each of `labels`, if it gives any.
     units : str
         What a score measures.
     queries : array-like
@@ -55,12 +60,22 @@ class ExampleExplanation(QueryResult):
     labels: Array
     opposing_indices: Array | None = None
     opposing_scores: Array | None = None
+    predictions: Array | None = None
+    probabilities: Array | None = None
     units: str
     queries: Rows
     # Only the retrieved rows are kept, so that sharing a result shares no others.
     _positions: Array
     _rows: Rows
     _row_labels: Array
+    #: A table's columns, from the one that matters most.
+    _ranking: Iterable[str] = ()
+    #: How a query's caption introduces a label that is no prediction.
+    _verb: str = "explained"
+
+    _added_in_format = {
+        2: {"predictions": None, "probabilities": None, "_ranking": (), "_verb": _verb}
+    }
 
     @classmethod
     def _from_training(cls, X: Rows, y: Array, **fields: Any) -> "ExampleExplanation":
@@ -128,24 +143,29 @@ class ExampleExplanation(QueryResult):
                 "row_label": self._row_labels[slot],
             }
         )
-        is_pandas = isinstance(self._rows, pd.DataFrame)
-        raw = self._rows if is_pandas else pd.DataFrame(display.columns(self._rows))
-        if raw.empty:
-            return table
-        raw = raw.rename(columns={name: f"{name}_raw" for name in table.columns})
-        return pd.concat([table, raw.iloc[slot].reset_index(drop=True)], axis=1)
+        return display.with_raw_columns(table, self._rows, slot)
 
-    def _lines(self, query: int, position: int = 0) -> list[Line]:
+    def _group(self, query: int, position: int = 0) -> Group:
         """Return the lines of a query, drawn from `position`, and of its rows."""
         query_names, row_names = self._names()
-        name, label = (
-            f"query {display.cell(query_names[query], 20)}",
-            display.cell(self.labels[query], 20),
-        )
-        return [Line(name, label, "", 0, NEUTRAL, position)] + [
+        label, notes = cell(self.labels[query], 40), []
+        predicted = None if self.predictions is None else self.predictions[query]
+        is_predicted = predicted is not None and cell(predicted, 40) == label
+        if predicted is not None and not is_predicted:
+            notes.append(
+                f"{label} is explained, but the model predicts {cell(predicted, 40)}"
+            )
+        label = f"{'predicted' if is_predicted else self._verb} {label}"
+        probability = ""
+        if self.probabilities is not None:
+            probability = f"probability {display.percent(self.probabilities[query])}"
+        if self.scores[query, 0] <= 0:
+            notes.append(_NO_SUPPORT)
+        name = f"query {cell(query_names[query], 20)}"
+        lines = [Line(name, label, probability, 0, NEUTRAL, position)] + [
             Line(
-                f"row {display.cell(row_names[entry.slot], 20)}",
-                display.cell(self._row_labels[entry.slot], 20),
+                f"row {cell(row_names[entry.slot], 20)}",
+                cell(self._row_labels[entry.slot], 40),
                 f"{entry.score:+.3g}",
                 entry.score,
                 SUPPORTS if entry.score > 0 else OPPOSES,
@@ -153,6 +173,7 @@ class ExampleExplanation(QueryResult):
             )
             for entry in self._entries(query)
         ]
+        return Group(lines, note="; ".join(notes))
 
     def plot(
         self,
@@ -163,18 +184,20 @@ class ExampleExplanation(QueryResult):
         channel_axis: int | None = None,
         ax: Any = None,
     ) -> Any:
-        """Draw each query beside its training rows, as images, table rows or text.
+        """Draw each query beside its training rows, as images, lines, a table or text.
 
         Parameters
         ----------
         queries : int or sequence of int, optional
             Positions of the queries to draw. The first five by default.
         columns : sequence of str, optional
-            A table's columns to show. By default, as many of the first as fit.
+            A table's columns to show. By default as many as fit, from the one that
+            matters most to the model.
         image_shape : tuple of int, optional
             The shape of one image, where images are held as flat rows.
         channel_axis : {0, -1}, optional
-            The axis of one image that holds its channels, if that is ambiguous.
+            The axis of one image or sequence that holds its channels, if that is
+            ambiguous. Long rows of up to 16 channels are taken for sequences.
         ax : matplotlib.axes.Axes, optional
             Where to draw. By default, a new figure of a fitting size.
 
@@ -184,32 +207,33 @@ class ExampleExplanation(QueryResult):
         """
         chosen = self._chosen(queries)
         groups = [
-            Group(
-                self._lines(query, len(self._positions) + i),
-                note=_NO_SUPPORT * bool(self.scores[query, 0] <= 0),
-            )
+            self._group(query, len(self._positions) + i)
             for i, query in enumerate(chosen)
         ]
-        parts, view = (
-            [self._rows, take(self.queries, chosen)],
-            View(columns, image_shape, channel_axis),
-        )
-        return draw(groups, parts, view, "score", self._about(), ax)
+        parts = [self._rows, take(self.queries, chosen)]
+        view = View(columns, image_shape, channel_axis, self._ranking)
+        title = self._about()
+        if self.opposing_scores is not None:
+            title = f"Training rows in blue support, and in orange oppose. {title}"
+        return draw(groups, parts, view, "score", title, ax)
 
     def _tables(self, width: int) -> Iterator[list[list[str]]]:
         """Yield the printed cells for each of the first queries."""
+
+        def describe(X: Rows, rows: list[int]) -> list[str]:
+            return display.summaries(take(X, np.array(rows)), width, self._ranking)
+
         for query in self._chosen(None):
-            head, *lines = self._lines(query)
-            own = display.summaries(take(self.queries, np.array([query])), width)[0]
-            slots = np.array([line.position for line in lines], dtype=np.intp)
-            content = display.summaries(take(self._rows, slots), width) if lines else []
-            cells = [[head.name, head.label, "score", own]] + [
+            (head, *lines), _, note = self._group(query)
+            slots = [line.position for line in lines]
+            content = describe(self._rows, slots) if lines else []
+            verdict = ", ".join(filter(None, [head.label, head.score_text]))
+            cells = [[head.name, verdict, "score", *describe(self.queries, [query])]]
+            cells += [["", "", "", f"({note})"]] * bool(note)
+            yield cells + [
                 [line.name, line.label, line.score_text, text]
                 for line, text in zip(lines, content, strict=True)
             ]
-            if self.scores[query, 0] <= 0:
-                cells.insert(1, ["", "", "", f"({_NO_SUPPORT})"])
-            yield cells
 
     def _about(self) -> str:
         return f"Scores: {self.units}"
