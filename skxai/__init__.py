@@ -5,19 +5,27 @@ from ._base import explain
 from ._influence import InfluenceExplainer, RepresenterExplainer, TracInExplainer
 from ._models.wrap import wrap
 from ._prototypes import GraphInfluenceSelector, PrototypeSelector
-from ._results import ExampleExplanation, ImageExplanation, TabularExplanation
+from ._results import (
+    ExampleExplanation,
+    FlippingRows,
+    ImageExplanation,
+    MetricInfluence,
+    TabularExplanation,
+)
 from ._stein import KSDExplainer
 from ._surrogate import LimeImageExplainer, LimeTabularExplainer
 from ._utils.version import __version__
 
 __all__ = [
     "ExampleExplanation",
+    "FlippingRows",
     "GraphInfluenceSelector",
     "ImageExplanation",
     "InfluenceExplainer",
     "KSDExplainer",
     "LimeImageExplainer",
     "LimeTabularExplainer",
+    "MetricInfluence",
     "PrototypeSelector",
     "RepresenterExplainer",
     "TabularExplanation",

@@ -7,13 +7,13 @@ import numpy as np
 
 from .._models import Model
 from .._models.boosting.ensemble import BoostedTrees
-from .._models.boosting.losses import Softmax
+from .._models.boosting.losses import Softmax, SquaredError
 from .._models.links import log_odds, log_odds_gradient, normalised, per_class
 from .._models.training import Training
 from .._utils.blocks import runs, tiles
 from .._utils.typing import Array, Rows
 from .backward import backward_pass, own_effects
-from .engine import Engine
+from .engine import Engine, Measure
 
 # A pass holds a number for each output, row and query. More would leave the cache.
 _PASS_CELLS = 2**21
@@ -53,6 +53,13 @@ class BoostingEngine(Engine):
         self.units = ", ".join(
             [f"change in {'loss' if self._on_loss else quantity}", *self.caveats]
         )
+
+        if not (model.is_classifier or isinstance(ensemble.loss, SquaredError)):
+            self.own_loss = Measure(f"{model.name} loss", self._deviance)
+
+    def _deviance(self, predictions: Array, targets: Array) -> Array:
+        loss = self._ensemble.loss
+        return loss.deviance(loss.link(predictions.T), targets[None])
 
     def _directions(self, margins: Array, targets: Array) -> Array:
         """Return the (outputs, rows) slopes of the explained value in the margins."""

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 from functools import cached_property, partial, reduce
 
 import numpy as np
+from scipy import sparse
 
 from .._models import Model
+from .._models.losses import Squared
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
 from .._utils.blocks import Buffers, check_fits, tiles
 from .._utils.typing import Array, Matrix, Rows
-from .engine import Engine
+from .engine import Engine, Measure
 from .hessian import apply
 from .hinge import HingeRefits
 from .iterative import SolverOptions
+from .newton import Optimum
+from .probes import Iterative
 from .removals import Removals
 from .solvers import invert
 
@@ -37,10 +41,10 @@ class ConvexEngine(Engine):
         seed: int,
     ) -> None:
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
-        self._convex = convex
+        self.convex = convex
         self._parts: list[Removals] = []
         self._invert = inverter = partial(invert, options=options, seed=seed)
-        for objective in self._convex.objectives:
+        for objective in self.convex.objectives:
             hinge = None
             if leverage and HingeRefits.can_refit(objective):
                 hinge = HingeRefits(objective, inverter)
@@ -49,11 +53,15 @@ class ConvexEngine(Engine):
                 inverse = hinge.inverse if hinge else inverter(objective)
             self._parts.append(Removals(objective, inverse, hinge, correct=leverage))
         self._loss = objective.loss
+        if convex.link != "votes" and (
+            model.is_classifier or not isinstance(self._loss, Squared)
+        ):
+            self.own_loss = Measure(f"{model.name} loss", self._loss_of)
         self._check_fit()
         self.caveats = convex.caveats
         if any(part.is_smoothed for part in self._parts):
             self.caveats += ("with the hinge smoothed",)
-        quantity = "loss" if self._on_loss else self._convex.units
+        quantity = "loss" if self._on_loss else self.convex.units
         self.units = ", ".join([f"change in {quantity}", *self.caveats])
         sizes = [part.objective.coef.size for part in self._parts]
         self.query_bytes = (
@@ -76,9 +84,9 @@ class ConvexEngine(Engine):
             for part in self._parts
         )
         is_beyond_tol = distance > max(
-            self._convex.distance_tol, _ROUNDING * noise
+            self.convex.distance_tol, _ROUNDING * noise
         ) and any(
-            (np.abs(part.objective.gradient()) > self._convex.gradient_tol).any()
+            (np.abs(part.objective.gradient()) > self.convex.gradient_tol).any()
             for part in self._parts
         )
         if is_beyond_tol or distance > _MAX_DISTANCE_FROM_OPTIMUM * noise:
@@ -87,10 +95,10 @@ class ConvexEngine(Engine):
                 "rows",
                 "it has not converged (lower tol, raise max_iter), ",
             )
-            if self._convex.stopped:
+            if self.convex.stopped:
                 self.doubt = (
                     f"{self._model.name} is not at the optimum of its objective, so "
-                    f"influences will be inexact. {self._convex.stopped} Or else these "
+                    f"influences will be inexact. {self.convex.stopped} Or else these "
                     "are not its training rows, labels and sample_weight."
                 )
 
@@ -116,10 +124,10 @@ class ConvexEngine(Engine):
             targets = self._model.predict(inputs)
         if self._on_loss:
             return targets, self._loss_tiles(
-                features, outputs, self._convex.labels(targets)
+                features, outputs, self.convex.labels(targets)
             )
         return targets, self._output_tiles(
-            features, *self._convex.explained(outputs, targets)
+            features, *self.convex.explained(outputs, targets)
         )
 
     def _output_tiles(
@@ -143,7 +151,7 @@ class ConvexEngine(Engine):
 
     def _through_link(self, explained: Array, drop: Array) -> Array:
         return (
-            -np.exp(explained) * np.expm1(-drop) if self._convex.link == "exp" else drop
+            -np.exp(explained) * np.expm1(-drop) if self.convex.link == "exp" else drop
         )
 
     def _loss_tiles(
@@ -183,7 +191,7 @@ class ConvexEngine(Engine):
         return self._forward(self._model.numeric(inputs))[1]
 
     def respond(self, outputs: Array, method: str) -> Array:
-        return self._convex.respond(outputs, method)
+        return self.convex.respond(outputs, method)
 
     def left_out(self) -> Array:
         return np.hstack([part.left_out for part in self._parts])
@@ -197,19 +205,46 @@ class ConvexEngine(Engine):
         directions = np.tile(-np.eye(width)[output % width], (features.shape[0], 1))
         return part.steps(part.responses(features, directions), slice(None))
 
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        X, effects = self._model.numeric(inputs), []
+        for part, columns in zip(self._parts, self._columns, strict=True):
+            weights = -pooling[columns].transpose(2, 0, 1)
+            gradients = apply(part.objective.features(X).T, weights)
+            effects.append(part.steps(part.inverse.solve(gradients), slice(None)))
+        return np.sum(effects, axis=0)
+
+    def _loss_of(self, responses: Array, targets: Array) -> Array:
+        outputs = np.log(responses) if self.convex.link == "exp" else responses
+        return self._loss.value(outputs, self.convex.labels(targets)).sum(axis=1)
+
+    def optima(self) -> list[Optimum]:
+        """Return each objective at its fit, from where Newton steps can go on."""
+        # A factor of a sparse Hessian is dense, and costs more than it saves.
+        return [
+            Optimum(
+                part.objective,
+                part.objective,
+                None
+                if sparse.issparse(part.objective.design)
+                or isinstance(part.inverse, Iterative)
+                else part.inverse.solve,
+            )
+            for part in self._parts
+        ]
+
     def self_influence(self) -> Array:
         outputs = np.hstack([part.objective.outputs for part in self._parts])
         steps = np.hstack([part.own_step for part in self._parts])
         if self._on_loss:
-            return self._loss_change(outputs, steps, self._convex.labels(self._targets))
-        explained, directions = self._convex.explained(outputs, self._targets)
+            return self._loss_change(outputs, steps, self.convex.labels(self._targets))
+        explained, directions = self.convex.explained(outputs, self._targets)
         return self._through_link(explained, -(directions * steps).sum(axis=1))
 
     def mislabel_scores(self) -> Array:
         left_out = self.left_out()
-        if self._convex.codes is None:
+        if self.convex.codes is None:
             return self._loss.value(left_out, self._targets[:, None])[:, 0]
-        return -self._convex.explained(left_out, self._targets)[0]
+        return -self.convex.explained(left_out, self._targets)[0]
 
     def parameter_influence(self, rows: Array) -> Array:
         changes, size = [], sum(part.objective.coef.size for part in self._parts)
@@ -226,11 +261,11 @@ class ConvexEngine(Engine):
         X, training = self._model.numeric(inputs), self._model.numeric(training)
         features, outputs = self._forward(X)
         if self._on_loss:
-            labels = self._convex.labels(targets)
+            labels = self.convex.labels(targets)
             directions = -self._loss.gradient(outputs, labels)
         else:
-            explained, directions = self._convex.explained(outputs, targets)
-            if self._convex.link == "exp":
+            explained, directions = self.convex.explained(outputs, targets)
+            if self.convex.link == "exp":
                 directions = directions * np.exp(explained)[:, None]
         result = np.zeros((len(outputs), len(rows), X.shape[1]))
         for part, x, columns in zip(self._parts, features, self._columns, strict=True):

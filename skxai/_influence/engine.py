@@ -1,7 +1,8 @@
 """What each way of computing influence provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,13 @@ from .._utils.blocks import rows_that_fit
 from .._utils.typing import Array, Rows
 
 RANKING_ONLY = "for ranking only"
+
+
+class Measure(NamedTuple):
+    """A number for each query, from the estimator's responses and the targets."""
+
+    name: str
+    function: Callable[[Array, Array], Array]
 
 
 class Engine(ABC):
@@ -33,6 +41,8 @@ class Engine(ABC):
     #: The memory that `scores` needs for each query, and the most to give it at once.
     query_bytes: float = 0
     max_queries = 512
+    #: The loss that it was trained on, of its predictions or decision values.
+    own_loss: Measure | None = None
     #: The layers that it uses, of a network.
     layers: Sequence[str] = ()
 

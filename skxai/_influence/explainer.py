@@ -31,14 +31,14 @@ from .._utils.sklearn_private import (
 from .._utils.typing import Array, Estimator, Rows
 from .boosting import BoostingEngine
 from .convex import ConvexEngine
+from .decisions import DecidingExplainer
 from .engine import Engine
 from .forests import ForestEngine
 from .iterative import SolverOptions
-from .network_explainer import NetworkExplainer
 from .outputs import ClosedFormEngine
 
 
-class InfluenceExplainer(NetworkExplainer):
+class InfluenceExplainer(DecidingExplainer):
     """Explain predictions by what would change without each training row.
 
     For linear and kernel models a score is one Newton step of the refit [1]_, in the
@@ -146,7 +146,7 @@ class InfluenceExplainer(NetworkExplainer):
     True
     """
 
-    _parameter_constraints = NetworkExplainer._parameter_constraints | {
+    _parameter_constraints = DecidingExplainer._parameter_constraints | {
         "leverage": ["boolean"],
         "solver": [StrOptions({"auto", "exact", "cg", "lissa", "kfac"})],
         "copies": [list, tuple, None],

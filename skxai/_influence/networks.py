@@ -119,6 +119,11 @@ class NetworkEngine(Engine):
             blocks.append(scores if pooling is None else pooling[:, run] @ scores)
         return stack(blocks) if pooling is None else np.sum(blocks, axis=0)
 
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        n = len(self._training.targets)
+        each = (t.tiles(t.pooled(inputs, self._classes, pooling)) for t in self.terms)
+        return np.sum([join_blocks(tiles, n, axis=1) for tiles in each], axis=0)
+
     def find_fault(self, model: Model) -> str:
         if self._network.model is not model:
             return ""  # a checkpoint or a copy has outputs of its own

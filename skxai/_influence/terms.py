@@ -64,6 +64,28 @@ class Term:
         sketched = concat(sketches) if sketches else None
         return Queries(stack(explained), layers, stack(forces), sketched)
 
+    def pooled(self, inputs: Rows, classes: range, pooling: Array) -> Queries:
+        """Sum the gradients of the queries' margins, by (classes, sums, queries)."""
+        network = self.training.network
+        n_sums = pooling.shape[1]
+        totals: list[list[DeviceArray]] = [[0] * n_sums for _ in network.shapes]
+        for rows, run in with_rows(network, inputs):
+            ones = np.ones((1, len(run.outputs)), dtype=network.dtype)
+            margins = np.array(
+                [margin_seed(run, np.full(ones.size, k)) for k in classes]
+            )
+            for i, seed in enumerate(
+                np.einsum("ksq,kqo->sqo", pooling[..., rows], margins)
+            ):
+                for total, block in zip(totals, run.blocks(seed), strict=True):
+                    total[i] += block.combine(network.asarray(ones))
+        blocks = [
+            Outer.of_matrices(concat(total).reshape(n_sums, *shape))
+            for total, shape in zip(totals, network.shapes, strict=True)
+        ]
+        probes = list(map(_compact, self.curvature.precondition(blocks)))
+        return Queries(np.zeros(n_sums), probes, np.ones(n_sums), None)
+
     def row_weights(self, rows: slice | Array, forces: Array) -> Array:
         """Return what the blocks of some training rows count by."""
         return self.weight * self.training.weights[rows] * self.curvature.forces(forces)

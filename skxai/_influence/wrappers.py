@@ -50,7 +50,7 @@ class MappedEngine(OutputEngine):
         self._credits: Matrix = self._sources
         if self._sources is not None and not engine.is_additive:
             self._credits = (self._sources.sign() + self._sources) / 2
-        self.is_additive = engine.is_additive
+        self.is_additive, self.own_loss = engine.is_additive, engine.own_loss
         super().__init__(model, training, "output")
         self.units, self.max_queries = engine.units, engine.max_queries
         self.query_bytes = engine.query_bytes

@@ -19,7 +19,6 @@ from .._utils.rows import as_rows, dense, n_rows, spaced, take
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .compose.pipeline import ChooseOutput
 from .compose.recording import for_other_rows, is_sampler
-from .copying import replaced
 from .links import are_probabilities, log_odds, normalised, per_class
 from .targets import Targets, check_output_index
 
@@ -328,7 +327,7 @@ class Model:
                 "The rows given to fit lack one of the model's classes, so it cannot "
                 "be retrained on them. In a search, use StratifiedKFold."
             )
-        return self._with(self._train(inputs, labels, seed, **params))
+        return self._with(self._train(inputs, labels, seed, **params), inputs)
 
     def _train(
         self, inputs: Rows, labels: Array, seed: int, **params: Any
@@ -347,8 +346,12 @@ class Model:
         """
         return np.ones(len(labels), dtype=bool)
 
-    def _with(self, estimator: Estimator) -> Self:
-        return replaced(self, estimator=estimator)
+    def _with(self, estimator: Estimator, inputs: Rows = None) -> Self:
+        """Adapt another estimator of this kind, which takes `inputs` or the same."""
+        index = (self._choice or self).output_index
+        twin = type(self)(self.steps, estimator, self.batch_size, index)
+        twin.inspect(self._probe if inputs is None else inputs)
+        return twin
 
     def is_at_chance(self, inputs: Rows, targets: Array) -> bool:
         """Tell whether the outputs fit `targets` no better than shuffled ones."""

@@ -1,7 +1,15 @@
 """The result objects, with their tables and plots."""
 
 from .examples import ExampleExplanation
+from .flipping import FlippingRows
 from .images import ImageExplanation
+from .metric import MetricInfluence
 from .tables import TabularExplanation
 
-__all__ = ["ExampleExplanation", "ImageExplanation", "TabularExplanation"]
+__all__ = [
+    "ExampleExplanation",
+    "FlippingRows",
+    "ImageExplanation",
+    "MetricInfluence",
+    "TabularExplanation",
+]

@@ -13,6 +13,7 @@ from sklearn.utils._param_validation import (
     HasMethods,
     Interval,
     Options,
+    RealNotInt,
     StrOptions,
     validate_params,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "Interval",
     "LinearClassifierMixin",
     "Options",
+    "RealNotInt",
     "SigmoidCalibration",
     "StrOptions",
     "array_api_compat",

@@ -71,6 +71,16 @@ class Outer:
         """Hold (rows, parameters) gradients as they are."""
         return Outer(zeros(gradients, len(gradients), 1) + 1, gradients[:, None])
 
+    @classmethod
+    def of_matrices(cls, gradients: DeviceArray) -> "Outer":
+        """Hold (rows, inputs, outputs) gradients, with a position for each line."""
+        n, a, d = gradients.shape
+        size = min(a, d)
+        identity = concat([eye(gradients, size)[None]] * n)
+        if a <= d:
+            return Outer(identity.reshape(-1, a), gradients)
+        return Outer(gradients.swapaxes(1, 2).reshape(-1, a), identity)
+
     def __len__(self) -> int:
         return len(self.deltas)
 

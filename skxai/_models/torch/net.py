@@ -305,11 +305,6 @@ class NetModel(Model):
         self._check_differentiable()
         return TorchNetwork(self, training, layers)
 
-    def _with(self, estimator: Estimator) -> Self:
-        twin = type(self)(self.steps, estimator, self.batch_size, self.output_index)
-        twin.inspect(self._probe)
-        return twin
-
     def copied(self) -> Self:
         """Return the model with a net of its own, which may be changed."""
         return self._with(snapshot(self.estimator))
