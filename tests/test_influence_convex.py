@@ -223,7 +223,7 @@ def test_leverage_beats_the_classic_formula_even_when_estimated(n_classes):
         refit_error(logistic(C=0.1), *rows, **options)
         for options in ({}, {"solver": "cg"}, {"leverage": False})
     )
-    assert exact < estimated < 0.6 * classic
+    assert estimated < min(1.5 * exact, 0.3 * classic)
 
 
 @pytest.mark.parametrize("solver", ["cg", "lissa"])
@@ -528,6 +528,7 @@ def test_the_exact_forms_of_a_softmax_agree(fit_intercept):
     assert_allclose(blockwise.transform(queries), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("solver", ["exact", "cg"])
 @pytest.mark.parametrize("n_dropped", [0, 1])
 @pytest.mark.parametrize(
     "estimator",
@@ -540,14 +541,15 @@ def test_the_exact_forms_of_a_softmax_agree(fit_intercept):
     ],
     ids=str,
 )
-def test_a_row_alone_in_its_category(estimator, n_dropped):
+def test_a_row_alone_in_its_category(estimator, n_dropped, solver):
     X, y, *_ = data(n=201, width=3)
     category = np.append(np.arange(200) % 4, 4)
     X, y = np.hstack([X, np.eye(5)[category, n_dropped:]]), y + category
     y[-1] += 50
     unseen = np.where(np.arange(X.shape[1]) < 3, X[0], 0)
-    assert refits.refit_error(estimator, X, y, np.vstack([X[-3:], unseen])) < 0.01
-    explainer = InfluenceExplainer(estimator).fit(X, y)
+    queries = np.vstack([X[-3:], unseen])
+    assert refits.refit_error(estimator, X, y, queries, solver=solver) < 0.01
+    explainer = InfluenceExplainer(estimator, solver=solver).fit(X, y)
     assert explainer.transform(X[-1:])[0, -1] > 45
     assert explainer.mislabel_scores().argmax() == 200
 

@@ -58,6 +58,7 @@ class RetrainingExplainer(ExampleExplainer):
             self.target,
         )
         self.units_ = engine.units
+        self._leaves = builder.leaves
         self._describe(builder.leaves)
         return engine
 
@@ -80,6 +81,8 @@ class RetrainingExplainer(ExampleExplainer):
 
     @property
     def _block_size(self) -> int:
+        for leaf in self._leaves:
+            leaf.prepare()
         return self._engine.block_size
 
     def _check_targets(self, targets: Array | None) -> None:

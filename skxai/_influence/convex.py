@@ -11,6 +11,7 @@ from .._models.losses import Squared
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
 from .._utils.blocks import Buffers, check_fits, tiles
+from .._utils.parallel import with_progress
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine, Measure
 from .hessian import apply
@@ -42,16 +43,24 @@ class ConvexEngine(Engine):
     ) -> None:
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
         self.convex = convex
-        self._parts: list[Removals] = []
         self._invert = inverter = partial(invert, options=options, seed=seed)
-        for objective in self.convex.objectives:
+        #: Good enough to check the fit, and for left-out outputs.
+        self._rough: list[Removals] = []
+        is_several = len(convex.objectives) > 1
+        self._verbose = options.verbose * is_several
+        for objective in with_progress(convex.objectives, "outputs", self._verbose):
             hinge = None
+            last = self._rough[-1].inverse.objective if self._rough else None
             if leverage and HingeRefits.can_refit(objective):
                 hinge = HingeRefits(objective, inverter)
-            last = self._parts[-1].inverse.objective if self._parts else None
-            if hinge or not (last and _same_hessian(objective, last)):
-                inverse = hinge.inverse if hinge else inverter(objective)
-            self._parts.append(Removals(objective, inverse, hinge, correct=leverage))
+                inverse = hinge.inverse
+            elif not (last and _same_hessian(objective, last)):
+                # Least squares' left-out errors are exact, and stay so.
+                may_wait = model.is_classifier or not isinstance(
+                    objective.loss, Squared
+                )
+                inverse = inverter(objective, may_wait=may_wait)
+            self._rough.append(Removals(objective, inverse, hinge, correct=leverage))
         self._loss = objective.loss
         if convex.link != "votes" and (
             model.is_classifier or not isinstance(self._loss, Squared)
@@ -59,35 +68,44 @@ class ConvexEngine(Engine):
             self.own_loss = Measure(f"{model.name} loss", self._loss_of)
         self._check_fit()
         self.caveats = convex.caveats
-        if any(part.is_smoothed for part in self._parts):
+        if any(part.is_smoothed for part in self._rough):
             self.caveats += ("with the hinge smoothed",)
         quantity = "loss" if self._on_loss else self.convex.units
         self.units = ", ".join([f"change in {quantity}", *self.caveats])
-        sizes = [part.objective.coef.size for part in self._parts]
+        sizes = [part.objective.coef.size for part in self._rough]
         self.query_bytes = (
             8
             * (sum(sizes) + 8 * max(sizes))
             * (objective.coef.shape[1] if self._on_loss else 1)
         )
 
+    @cached_property
+    def _parts(self) -> list[Removals]:
+        """The removals behind scores, which may cost much more than `fit` did."""
+        parts = with_progress(self._rough, "outputs", self._verbose)
+        return [part.sharpened() for part in parts]
+
+    def prepare(self) -> None:
+        self.max_queries = min(part.inverse.max_columns for part in self._parts)
+
     def _check_fit(self) -> None:
-        first = self._parts[0]
+        first = self._rough[0]
         if first.remainder.max() < 1e-2 and not first.objective.ridge.any():
             raise ValueError(
                 f"{self._model.name} has no penalty and enough weights to fit every "
                 "row exactly, so no row's influence is defined. Use a penalised "
                 "model."
             )
-        distance = sum(part.distance for part in self._parts)
+        distance = sum(part.distance for part in self._rough)
         noise = sum(
             part.noise + 1e-10 * np.square(part.objective.outputs).sum()
-            for part in self._parts
+            for part in self._rough
         )
         is_beyond_tol = distance > max(
             self.convex.distance_tol, _ROUNDING * noise
         ) and any(
             (np.abs(part.objective.gradient()) > self.convex.gradient_tol).any()
-            for part in self._parts
+            for part in self._rough
         )
         if is_beyond_tol or distance > _MAX_DISTANCE_FROM_OPTIMUM * noise:
             self.doubt = other_rows(
@@ -105,14 +123,14 @@ class ConvexEngine(Engine):
     @cached_property
     def _columns(self) -> list[slice]:
         """Where each objective's outputs stand among all of them."""
-        width = self._parts[0].objective.coef.shape[1]
-        return [slice(i * width, (i + 1) * width) for i in range(len(self._parts))]
+        width = self._rough[0].objective.coef.shape[1]
+        return [slice(i * width, (i + 1) * width) for i in range(len(self._rough))]
 
     def _forward(self, X: Matrix) -> tuple[list[Matrix], Array]:
-        features = [part.objective.features(X) for part in self._parts]
+        features = [part.objective.features(X) for part in self._rough]
         outputs = [
             x @ part.objective.coef
-            for x, part in zip(features, self._parts, strict=True)
+            for x, part in zip(features, self._rough, strict=True)
         ]
         return features, np.hstack(outputs)
 
@@ -194,7 +212,7 @@ class ConvexEngine(Engine):
         return self.convex.respond(outputs, method)
 
     def left_out(self) -> Array:
-        return np.hstack([part.left_out for part in self._parts])
+        return np.hstack([part.left_out for part in self._rough])
 
     def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
         width = self._columns[0].stop

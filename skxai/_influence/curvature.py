@@ -255,7 +255,9 @@ class GaussNewton(Curvature):
     def _solve(self, flat: DeviceArray) -> DeviceArray:
         if self._factor is not None:
             return flat @ self._factor.T @ self._factor
-        return solve_iteratively(self._product, self._diagonal, flat.T, self._options).T
+        return solve_iteratively(
+            self._product, lambda V: V / self._diagonal[:, None], flat.T, self._options
+        ).T
 
     def coupled(self, blocks: Iterable[Outer]) -> Iterable[Outer]:
         return [Outer.of_vectors(probe.values) for probe in self.precondition(blocks)]

@@ -51,6 +51,9 @@ class Engine(ABC):
         """The number of queries to give `scores` at once."""
         return min(self.max_queries, rows_that_fit(self.query_bytes))
 
+    def prepare(self) -> None:  # noqa: B027
+        """Do the work that waited for the first query, before workers would each."""
+
     def find_fault(self, model: Model) -> str:
         """Say how its outputs differ from those of `model` itself, if they do."""
         method = model.methods[-1]

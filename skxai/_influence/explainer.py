@@ -219,7 +219,9 @@ class InfluenceExplainer(DecidingExplainer):
         return self._end_fit(inputs, self._engine.doubt, self._engine.verifies_rows)
 
     def _leaf_engine(self, model: Model, training: Training, target: str) -> Engine:
-        options = SolverOptions(self.solver, self.damping, self.tol, self.max_iter)
+        options = SolverOptions(
+            self.solver, self.damping, self.tol, self.max_iter, self.verbose
+        )
         if isinstance(model, HasLayers) and not isinstance(model, HasObjective):
             copies = [self._copy(model, training, copy) for copy in self.copies_]
             share = 1 / (1 + len(copies))

@@ -8,7 +8,7 @@ Parameter vectors have shape (features, K, columns).
 """
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,17 @@ from scipy import sparse
 from .._kernels import inner, paired_inner
 from .._models.objective import Objective
 from .._utils.blocks import runs
+from .._utils.parallel import with_progress
 from .._utils.rows import dense
+from .._utils.scaling import divide_columns
 from .._utils.typing import Array, Matrix
 from .cholesky import inverse_factor
 
 _BLOCK_CELLS = 2**19
 #: Added, relative to the diagonal, where nothing else keeps H from being singular.
 JITTER = 1e-12
+#: A bound on the relative error of an exact solve.
+PRECISION = 3e-8
 
 
 class Leverage(NamedTuple):
@@ -50,17 +54,27 @@ class Removal(NamedTuple):
 class InverseHessian(ABC):
     """The inverse of an objective's H, with `ridge` for its penalty's curvature."""
 
-    #: A bound on the relative error of `solve`.
-    precision = 3e-8
     #: The most rows that are worth a `solve` each.
     max_solves: int | None = None
+    #: The most columns that gain from being solved together.
+    max_columns = 512
 
-    def __init__(self, objective: Objective, ridge: Array) -> None:
+    def __init__(self, objective: Objective, ridge: Array, verbose: int) -> None:
         self.objective, self.design, self.ridge = objective, objective.design, ridge
+        self._progress = partial(with_progress, verbose=verbose)
 
     @abstractmethod
     def solve(self, V: Array) -> Array:
         """Return H⁻¹ V."""
+
+    def solve_closely(self, V: Array) -> Array:
+        """Do the same to within `PRECISION`, whatever the user's tolerance."""
+        return self.solve(V)
+
+    @cached_property
+    def sharper(self) -> "InverseHessian | None":
+        """The inverse to take scores from, if this one is too rough for them."""
+        return None
 
     @abstractmethod
     def removal(self, residuals: Array, drift: Array) -> Removal:
@@ -143,9 +157,14 @@ class Primal(_ByLeverage):
     """A Cholesky factor of H itself, for fewer features than rows."""
 
     def __init__(
-        self, objective: Objective, ridge: Array, gauge: Array, jitter: Array
+        self,
+        objective: Objective,
+        ridge: Array,
+        gauge: Array,
+        jitter: Array,
+        verbose: int,
     ) -> None:
-        super().__init__(objective, ridge)
+        super().__init__(objective, ridge, verbose)
         design, root = self.design, self.root
         width, n_outputs = ridge.shape
         curvature = times(root, transposed(root))
@@ -202,8 +221,8 @@ class Dual(_ByLeverage):
     lent a penalty, which a second use of the identity takes away again.
     """
 
-    def __init__(self, objective: Objective, ridge: Array) -> None:
-        super().__init__(objective, ridge)
+    def __init__(self, objective: Objective, ridge: Array, verbose: int) -> None:
+        super().__init__(objective, ridge, verbose)
         design, root, free_intercept = self.design, self.root, objective.free_intercept
         n_outputs = ridge.shape[1]
         self._curved = np.flatnonzero(root.any(axis=(1, 2)))
@@ -211,7 +230,7 @@ class Dual(_ByLeverage):
         self._penalty = ridge[:, :1].copy()
         if free_intercept:
             self._penalty[-1] = np.square(root).sum() / n_outputs / 100
-        self._scaled = _scale_columns(self._X, 1 / self._penalty.T)
+        self._scaled = divide_columns(self._X, self._penalty[:, 0])
 
         gram = inner(self._scaled, self._X)
         if n_outputs == 1:
@@ -270,7 +289,7 @@ class Dual(_ByLeverage):
             direct = direct[~known]
         for block in row_blocks(len(direct), n_outputs * len(self._factor)):
             X = self.design[direct[block]]
-            own = paired_inner(X, _scale_columns(X, 1 / self._penalty.T))
+            own = paired_inner(X, divide_columns(X, self._penalty[:, 0]))
             cross = inner(self._scaled, X)[:, None, :, None] * identity[:, None]
             white = self._whiten(
                 cross.reshape(len(cross), n_outputs, len(own) * n_outputs)
@@ -288,10 +307,6 @@ class Dual(_ByLeverage):
         )
 
 
-def _scale_columns(X: Matrix, scale: Array) -> Matrix:
-    return X.multiply(scale).tocsr() if sparse.issparse(X) else X * scale
-
-
 class Blockwise(_ByLeverage):
     """For a softmax with many classes: one block for each class, minus rank n.
 
@@ -299,8 +314,8 @@ class Blockwise(_ByLeverage):
     Xᵀ diag(s p_k) X + ridge, and Woodbury's identity needs only C = I - Uᵀ B⁻¹ U.
     """
 
-    def __init__(self, objective: Objective, ridge: Array) -> None:
-        super().__init__(objective, ridge)
+    def __init__(self, objective: Objective, ridge: Array, verbose: int) -> None:
+        super().__init__(objective, ridge, verbose)
         assert objective.proba is not None
         self._X, roots = dense(self.design), np.sqrt(objective.weights)
         self._shares = (roots[:, None] * objective.proba).T

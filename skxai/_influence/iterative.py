@@ -1,13 +1,14 @@
 """Solving H U = V from products with H alone, for many columns at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .._utils.arrays import beside, namespace, to_host
 from .._utils.typing import Array, DeviceArray
 
+#: Multiplies a matrix into some columns, and returns a new array.
 Product = Callable[[DeviceArray], DeviceArray]
 
 
@@ -19,65 +20,78 @@ class SolverOptions:
     damping: float | str
     tol: float
     max_iter: int
+    verbose: int = 0
+
+    def as_cg(self, tol: float) -> "SolverOptions":
+        """Ask for at least this tolerance, which LiSSA might never reach."""
+        return replace(self, solver="cg", tol=min(self.tol, tol))
 
 
 def solve_iteratively(
-    product: Product, diagonal: DeviceArray, V: DeviceArray, options: SolverOptions
+    product: Product, precondition: Product, V: DeviceArray, options: SolverOptions
 ) -> DeviceArray:
     """Solve by LiSSA if `options` asks for it, or else by conjugate gradients.
 
-    Both work on H scaled by `diagonal`, an estimate of its own. A column is done
-    when its residual has fallen by `options.tol`, whatever the other columns do.
+    `precondition` approximates H⁻¹, and gives the norm of a residual. A column is
+    done when that has fallen by `options.tol`, whatever the other columns do.
     """
-    xp = namespace(V)
-    scale = 1 / xp.sqrt(diagonal)[:, None]
-
-    def scaled(vectors: DeviceArray) -> DeviceArray:
-        return scale * product(scale * vectors)
-
-    is_lissa = options.solver == "lissa"
-    residual = V * scale
-    step = 1 / _largest_eigenvalue(scaled, residual[:, :1]) if is_lissa else 0
-    solution, direction = xp.zeros_like(residual), xp.asarray(residual, copy=True)
-    result, active = xp.empty_like(residual), np.arange(V.shape[1])
-    norms = initial = _dots(residual, residual)
+    xp, is_lissa = namespace(V), options.solver == "lissa"
+    step = 1 / _largest_eigenvalue(product, precondition, V[:, :1]) if is_lissa else 0
+    solution, residual = xp.zeros_like(V), xp.asarray(V, copy=True)
+    direction = precondition(residual)
+    norms = initial = _dots(residual, direction)
     for iteration in range(options.max_iter + 1):
-        done = norms <= options.tol**2 * initial[active]
-        if done.any():
-            result[:, active[done]] = solution[:, done]
-            active, norms = active[~done], norms[~done]
-            solution, direction, residual = (
-                xp.take(a, beside(a, np.flatnonzero(~done)), axis=1)
-                for a in (solution, direction, residual)
-            )
-        if not len(active):
-            return result * scale
+        is_active = ~(norms <= options.tol**2 * initial)
+        if not is_active.any():
+            return solution
         if iteration == options.max_iter or not np.isfinite(norms).all():
             break
         # LiSSA sums the Neumann series: a fixed step along the residual.
-        image = scaled(direction)
-        length = step if is_lissa else beside(image, norms / _dots(direction, image))
-        solution += length * direction
-        residual -= length * image
-        previous, norms = norms, _dots(residual, residual)
-        direction *= 0 if is_lissa else beside(image, norms / previous)
-        direction += residual
+        image = product(direction)
+        length = (
+            step * is_active
+            if is_lissa
+            else _ratio(norms, _dots(direction, image), is_active)
+        )
+        # In place, as a pass over these arrays costs as much as a sparse product's.
+        image *= beside(image, length)
+        direction *= beside(image, length)
+        residual -= image
+        solution += direction
+        image = precondition(residual)
+        previous, norms = norms, _dots(residual, image)
+        if not is_lissa:
+            direction *= beside(image, _ratio(norms, previous * length, is_active))
+            image += direction
+        direction = image
     raise RuntimeError(
         f"{'LiSSA' if is_lissa else 'Conjugate gradients'} did not converge in "
         f"{options.max_iter} iterations: the relative residual is "
-        f"{np.sqrt(norms / initial[active]).max():.1e} and tol is {options.tol:g}. "
-        "Raise max_iter or damping, or choose another solver."
+        f"{np.sqrt(_ratio(norms, initial, is_active)).max():.1e} and tol is "
+        f"{options.tol:g}. Raise max_iter or damping, or choose another solver."
     )
 
 
 def _dots(A: DeviceArray, B: DeviceArray) -> Array:
-    return to_host(namespace(A).einsum("ij,ij->j", A, B))
+    if A.shape[1] == 1:  # which BLAS sums faster, and with less rounding
+        return to_host(A.T @ B)[0].astype(np.float64)
+    return to_host(namespace(A).einsum("ij,ij->j", A, B)).astype(np.float64)
 
 
-def _largest_eigenvalue(product: Product, like: DeviceArray) -> float:
+def _ratio(a: Array, b: Array, where: Array) -> Array:
+    return np.divide(a, b, out=np.zeros_like(a), where=where)
+
+
+def _largest_eigenvalue(
+    product: Product, precondition: Product, like: DeviceArray
+) -> float:
     """Run the power method. LiSSA converges if this is over half the true value."""
-    norm = namespace(like).linalg.vector_norm
-    vector = beside(like, np.random.default_rng(0).normal(size=like.shape))
-    for _ in range(20):
-        vector = product(vector / norm(vector))
-    return float(norm(vector))
+    image = beside(like, np.random.default_rng(0).normal(size=like.shape))
+    vector = precondition(image)
+    for _ in range(30):
+        image = product(vector)
+        previous, vector = vector, precondition(image)
+        squares = float(_dots(image, vector)[0])
+        value = squares / float(_dots(image, previous)[0])
+        vector /= squares**0.5
+    return value

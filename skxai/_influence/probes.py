@@ -4,29 +4,53 @@ Refitting to random signs (Kline, Saggio and Sølvsten 2020) moves a row's outpu
 the covariance M_i, and leaves residuals with the covariance 1 - h_i. Under a softmax
 both are matrices, which a few probes cannot estimate well enough to invert. So they
 are read along the row's own residual r_i alone, which is where its removal pushes.
+
+The preconditioner P gives a control variate. A probe V has the covariance H, so the
+moves x_iᵀ H⁻¹ V and x_iᵀ P⁻¹ V have the covariance x_iᵀ P⁻¹ x_i, which is known. Only
+the part of the first that the second does not predict is left to chance.
 """
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from .._kernels import paired_inner
+from .._models.links import log_odds_gradient
 from .._models.objective import Objective
-from .._utils.blocks import join_blocks, runs
+from .._utils.blocks import runs
 from .._utils.typing import Array
 from .hessian import JITTER, InverseHessian, Removal, apply
-from .iterative import SolverOptions, solve_iteratively
+from .iterative import SolverOptions
+from .products import Operator, ProductSolver
 
-# Probes are added until the rows of high leverage have about this relative error.
-_ERROR, _MIN_PROBES, _MAX_PROBES = 0.06, 64, 512
-_PROBE_TOL = 1e-3
-_SPARSE_COLUMNS, _BLOCK_CELLS = 16, 2**22
+MIN_PROBES = 32
+# Below this curvature, the squares of a row's noise underflow in single precision.
+_FLAT = 1e-30
+# The relative error to leave in the scores of all but a few rows, and the most
+# probes to spend on that: for left-out outputs, and then for scores.
+_ROUGH, _FINE = (0.06, 512), (0.02, 128)
+# The same, for scores that could have been exact.
+_FINEST = 0.01, 512
+
+
+class Postponed(NamedTuple):
+    """An exact inverse that is made only once scores need it."""
+
+    make: Callable[[], InverseHessian]
+    #: The most iterations for a probe at which that saves time.
+    max_iter: int
+    #: Whether scores do without it too, if probes can make them fine enough.
+    is_slow: bool
 
 
 class Iterative(InverseHessian):
     """Products with H, which is never formed."""
 
-    max_solves = _MAX_PROBES
+    max_solves = _ROUGH[1]
 
     def __init__(
         self,
@@ -36,73 +60,141 @@ class Iterative(InverseHessian):
         diagonal: Array,
         options: SolverOptions,
         seed: int,
+        exact: Postponed | None = None,
     ) -> None:
-        super().__init__(objective, ridge)
-        self._gauge, self._options, self._seed = gauge, options, seed
-        self.precision = 30 * options.tol
-        self._diagonal = diagonal + ridge + gauge[:, None]
-        # A sparse product waits on memory, so its vectors should stay in the cache.
-        most = _SPARSE_COLUMNS if sparse.issparse(self.design) else _MAX_PROBES
-        cells = max(ridge.size, objective.outputs.size)
-        self._n_columns = int(np.clip(_BLOCK_CELLS // cells, 4, most))
+        super().__init__(objective, ridge, options.verbose)
+        self._options, self._seed, self._exact = options, seed, exact
+        self._solver = ProductSolver(objective, ridge, gauge, diagonal, options)
+        self.max_columns = max(self._solver.n_columns, 16)
 
-    def _product(self, flat: Array) -> Array:
-        V = flat.reshape(*self.ridge.shape, -1)
-        product = apply(self.design.T, self.objective.curve(apply(self.design, V)))
-        product += self.ridge[:, :, None] * V
-        if self._gauge.any():
-            product += self._gauge[:, None, None] * V.sum(axis=1, keepdims=True)
-        return product.reshape(flat.shape)
-
-    def solve(self, V: Array, options: SolverOptions | None = None) -> Array:
-        flat, diagonal = V.reshape(self.ridge.size, -1), self._diagonal.ravel()
-        solved = (
-            solve_iteratively(
-                self._product, diagonal, flat[:, run].copy(), options or self._options
-            )
-            for run in runs(flat.shape[1], self._n_columns)
+        # The errors of a probe's solve must stay below the least 1 - h_i.
+        curvatures = objective.curvatures()
+        reach = (paired_inner(self.design, self.design)[:, None] * curvatures).max()
+        weakest = ridge[objective.is_weight].min(initial=np.inf)
+        tol = max(0.05 / np.sqrt(1 + reach / weakest), 1e-4, options.tol)
+        self._probe_options = replace(options, tol=tol)
+        trial = self._draw(self._solver.double, np.random.default_rng(seed), 1)[1]
+        limit = exact.max_iter if exact else options.max_iter
+        self._solver.try_single_precision(
+            trial, replace(self._probe_options, max_iter=limit)
         )
-        return join_blocks(solved, flat.shape[1], axis=1).reshape(V.shape)
 
-    def _probe(self, direction: Array, rng: np.random.Generator) -> list[Array]:
-        """Refit to a lot of probes, and return sums of squares along `direction`.
+        #: Each residual's direction, and the row's curvature in its label's output.
+        self._direction, self._curvature = np.ones_like(curvatures), curvatures[:, 0]
+        if objective.proba is not None:
+            targets = objective.labels.argmax(axis=1)
+            self._direction = log_odds_gradient(objective.outputs, targets)
+            self._curvature = curvatures[np.arange(len(targets)), targets]
+        self._n_probes, self._sums = 0, [np.zeros(())] * 4
 
-        A row's curvature times it is parallel to the row's residual.
-        """
-        objective, size = self.objective, min(self._n_columns, _MIN_PROBES)
+    def solve(self, V: Array) -> Array:
+        return self._solver.solve(V, self._options)
+
+    def solve_closely(self, V: Array) -> Array:
+        return self._solver.solve(V, self._options.as_cg(1e-11))
+
+    def _draw(
+        self, operator: Operator, rng: np.random.Generator, size: int
+    ) -> tuple[Array, Array]:
+        """Return noise in the rows' residuals, and probes with the covariance H."""
+        objective, ridge = operator.objective, operator.ridge
         signs, prior = (
-            rng.choice([-1.0, 1.0], (*shape, size))
-            for shape in (objective.outputs.shape, self.ridge.shape)
+            np.subtract(
+                rng.integers(2, size=(*shape, size), dtype=bool), ridge.dtype.type(0.5)
+            )
+            for shape in (objective.outputs.shape, ridge.shape)
         )
-        noise = objective.root_times(signs)
-        V = apply(self.design.T, noise) + np.sqrt(self.ridge)[:, :, None] * prior
-        options = replace(self._options, tol=max(self._options.tol, _PROBE_TOL))
-        fitted = apply(self.design, self.solve(V, options))
-        left, curved = (
-            direction[:, None] @ a for a in (noise, objective.curve(fitted))
+        noise = objective.root_times(2 * signs)
+        prior *= 2 * np.sqrt(ridge)[:, :, None]
+        prior += apply(objective.design.T, noise)
+        return noise, prior
+
+    def _probe(self, batch: slice) -> list[Array]:
+        """Refit to a batch of probes, and return sums of products of their moves."""
+        operator = self._solver.operator(self._probe_options.tol / 10)
+        rng = np.random.default_rng([self._seed, batch.start + self._n_probes])
+        noise, V = self._draw(operator, rng, batch.stop - batch.start)
+        moves, predicted = (
+            apply(operator.objective.design, U)
+            for U in (operator.solve(V, self._probe_options), operator.precondition(V))
         )
-        left -= curved
-        along = (
-            fitted if objective.proba is None else objective.residuals[:, None] @ fitted
+        direction = self._direction.astype(V.dtype)
+        along, control = (
+            np.einsum("nk,nkm->nm", direction, a) for a in (moves, predicted)
         )
-        pairs = (fitted, along), (curved, curved), (left, left)
-        return [np.full(1, size), *((a * b).sum(axis=2) for a, b in pairs)]
+        is_label = direction == 1
+        left = noise[is_label] - self._curvature[:, None] * along
+        return [
+            np.einsum("nkm,nm->nk", moves, along),
+            np.einsum("nkm,nm->nk", moves, control),
+            paired_inner(control, control),
+            paired_inner(left, left),
+        ]
+
+    def _add_probes(self, total: int) -> None:
+        batches = runs(total - self._n_probes, self._solver.n_columns)
+        for batch in self._progress(batches, "probes"):
+            self._sums = list(map(np.add, self._sums, self._probe(batch)))
+        self._n_probes = max(total, self._n_probes)
+        self._response, self._remainder, self._error = self._estimate()
+
+    @cached_property
+    def _control_mean(self) -> Array:
+        """x_iᵀ P⁻¹ x_i, times the direction of the row's residual."""
+        operator = self._solver.double
+        mean = operator.preconditioner.responses() * self._direction
+        return operator.centred(mean[:, :, None])[:, :, 0]
+
+    def _estimate(self) -> tuple[Array, Array, float]:
+        """Return M_i times the direction, 1 - h_i, and the scores' relative error."""
+        m, (own, cross, control, left) = self._n_probes, self._sums
+        squares, products = (paired_inner(self._direction, a) for a in (own, cross))
+        slope = np.maximum(products, 0) / (control + 1e-300)
+        response = (own - slope[:, None] * cross) / (m - 1)
+        response += slope[:, None] * self._control_mean
+        unexplained = np.clip(1 - slope * products / (squares + 1e-300), 0, 1)
+
+        # Two estimates, of h_i and of 1 - h_i, are weighed by their variances.
+        leverage = self._curvature * paired_inner(self._direction, response)
+        is_curved = self._curvature > _FLAT
+        left = np.divide(left / m, self._curvature, np.ones_like(left), where=is_curved)
+        left += JITTER
+        h = leverage / (leverage + left)
+        relative = unexplained * (1 + unexplained) + m * self._probe_options.tol**4
+        of_left = 2 * (2 - h) * (1 - h) ** 2
+        total, gap = of_left + h * relative, 1 - left - leverage
+        remainder = np.clip(left + gap * of_left / total, (1 - h) / 2, 2 * (1 - h))
+        response *= np.maximum(1 + gap * relative / total / (leverage + left), 0.5)[
+            :, None
+        ]
+        errors = h * np.sqrt(2 * (2 - h) * relative / total / m)
+        return (
+            response,
+            np.clip(remainder, JITTER, 1),
+            float(np.quantile(errors, max(0.99, 1 - 30 / len(errors)))),
+        )
+
+    def _needed(self, error: float) -> int:
+        """Count the probes that would leave this error."""
+        return int(self._n_probes * (self._error / error) ** 2)
+
+    @cached_property
+    def sharper(self) -> InverseHessian | None:
+        exact = self._exact
+        error, most = _FINEST if exact else _FINE
+        if exact and not (exact.is_slow and self._needed(error) <= most):
+            return exact.make()
+        twin = copy(self)
+        twin._add_probes(min(self._needed(error), most))
+        return twin if twin._n_probes > self._n_probes else None
 
     def removal(self, residuals: Array, drift: Array) -> Removal:
-        objective, rng = self.objective, np.random.default_rng(self._seed)
-        is_softmax = objective.proba is not None
-        direction = objective.labels if is_softmax else np.ones_like(residuals)
-        sums, needed = self._probe(direction, rng), _MIN_PROBES
-        while True:
-            n_probes, response, fitted, left = sums
-            remainder = np.maximum((left + 1e-300) / (left + fitted + 1e-300), JITTER)
-            if n_probes >= _MIN_PROBES:
-                leverage = np.quantile(1 - remainder, 0.99)
-                needed = min(_MAX_PROBES, int(2 * (leverage / _ERROR) ** 2))
-            if n_probes >= needed:
-                break
-            sums = list(map(np.add, sums, self._probe(direction, rng)))
-        classic = response / n_probes * (1 if is_softmax else residuals) + drift
-        step = classic / remainder
-        forces = residuals + objective.curve(step[:, :, None])[..., 0]
-        return Removal(classic, step, forces, remainder[:, 0])
+        if not self._n_probes:
+            self._add_probes(MIN_PROBES)
+            if not self._exact:
+                self._add_probes(min(self._needed(_ROUGH[0]), _ROUGH[1]))
+        sizes = residuals[self._direction == 1]
+        classic = self._response * sizes[:, None] + drift
+        step = classic / self._remainder[:, None]
+        forces = residuals + self.objective.curve(step[:, :, None])[..., 0]
+        return Removal(classic, step, forces, self._remainder)

@@ -12,6 +12,7 @@ with the row, and its gradient is added to g_i.
 """
 
 import numpy as np
+from scipy import sparse
 
 from .._kernels import inner
 from .._models.losses import Hinge
@@ -19,12 +20,18 @@ from .._models.objective import Objective
 from .._utils.blocks import runs
 from .._utils.rows import dense
 from .._utils.typing import Array, Matmul, Matrix
-from .hessian import InverseHessian, apply
+from .hessian import PRECISION, InverseHessian, apply
 from .hinge import HingeRefits
 
 _SMALL_REMAINDER = 0.1
 # Below this, dividing by 1 - h_i would magnify the errors in both it and r_i.
 _LEAST_REMAINDER = 1e-4
+
+
+def _gradients(features: Matrix, directions: Array) -> Array:
+    """Return x ⊗ direction for each row of `features`, as a column."""
+    columns = features.T.tocsr() if sparse.issparse(features) else features.T
+    return dense(columns)[:, None, :] * directions.T
 
 
 class Removals:
@@ -39,9 +46,11 @@ class Removals:
         correct: bool,
     ) -> None:
         self.objective, self.inverse, self.hinge = objective, inverse, hinge
+        self._correct = correct
         r, gradient = objective.residuals, objective.gradient()
-        solved = inverse.solve(np.stack([gradient, objective.pull], axis=2))
         self.shares = objective.penalty_shares if objective.pull.any() else None
+        pulls = [] if self.shares is None else [objective.pull]
+        solved = inverse.solve(np.stack([gradient, *pulls], axis=2))
         self.penalty_step = solved[..., 1:]
         drift = np.zeros_like(r)
         if self.shares is not None:
@@ -78,7 +87,7 @@ class Removals:
         objective, own = self.objective, (rows, slice(None), np.arange(len(rows)))
         r = objective.residuals
         pushes = r[rows] if r.shape[1] > 1 else np.ones((len(rows), 1))
-        U = self.responses(objective.design[rows], pushes)
+        U = self.inverse.solve_closely(_gradients(objective.design[rows], pushes))
         moves = apply(objective.design, U)
         own_moves = moves[own]
         moves[own] = 0
@@ -87,12 +96,18 @@ class Removals:
         curvature = (moves * objective.curve(moves)).sum(axis=(0, 1))
         curvature += (ridge * np.square(U)).sum(axis=(0, 1))
         weights = U * objective.is_weight[:, :, None]
-        rounding = self.inverse.precision**2 * (pushes * own_moves).sum(axis=1)
+        rounding = PRECISION**2 * (pushes * own_moves).sum(axis=1)
         is_free = curvature < rounding
         slope[is_free] = np.tensordot(objective.coef, weights, 2)[is_free]
         curvature[is_free] = np.square(weights).sum(axis=(0, 1))[is_free]
         lengths = -(slope / np.maximum(curvature, 1e-300))[:, None]
         return lengths * pushes, lengths * own_moves
+
+    def sharpened(self) -> "Removals":
+        """Return the removals to take scores from, if these are too rough for them."""
+        if (inverse := self.inverse.sharper) is None:
+            return self
+        return Removals(self.objective, inverse, self.hinge, correct=self._correct)
 
     @property
     def is_smoothed(self) -> bool:
@@ -101,7 +116,7 @@ class Removals:
 
     def responses(self, features: Matrix, directions: Array) -> Array:
         """Return H⁻¹ times the gradient of ``directions . outputs``, for each query."""
-        return self.inverse.solve(dense(features).T[:, None, :] * directions.T)
+        return self.inverse.solve(_gradients(features, directions))
 
     def parameter_steps(self, rows: Array) -> Array:
         """Return how far removing each of `rows` moves the parameters."""

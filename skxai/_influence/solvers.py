@@ -1,17 +1,28 @@
 """Damping an objective's Hessian, and choosing how to invert it."""
 
+from contextlib import suppress
+from functools import partial
+
 import numpy as np
 from scipy import sparse
 
+from .._models.losses import Squared
 from .._models.objective import Objective
 from .._utils.typing import Array
 from .cholesky import check_exact_size
 from .hessian import JITTER, Blockwise, Dual, InverseHessian, Primal, row_blocks
 from .iterative import SolverOptions
-from .probes import Iterative
+from .preconditioner import block_width
+from .probes import MIN_PROBES, Iterative, Postponed
 
 # The largest matrix that ``solver="auto"`` factorises.
 _AUTO_EXACT_SIZE = 10_000
+# Beyond this a factorisation takes seconds.
+_SLOW_SIZE = 4000
+# The cost of a sparse operation, of an iteration's passes over one entry of a vector,
+# and of setting probes up.
+_SPARSE_SLOWNESS, _PASSES, _OVERHEAD = 10, 300, 1e9
+_FEWEST_ITERATIONS = 4
 
 
 def _diagonal(objective: Objective) -> tuple[Array, float]:
@@ -32,14 +43,19 @@ def _diagonal(objective: Objective) -> tuple[Array, float]:
     return diagonal, float(spread.mean()) if spread.size else 0.0
 
 
-def invert(objective: Objective, options: SolverOptions, seed: int) -> InverseHessian:
-    """Return the cheapest inverse that `options` allow."""
+def invert(
+    objective: Objective, options: SolverOptions, seed: int, *, may_wait: bool = False
+) -> InverseHessian:
+    """Return the cheapest inverse that `options` allow.
+
+    If an exact one `may_wait` until scores need it, probes can stand in for it.
+    """
     ridge, (n, n_outputs) = objective.ridge.copy(), objective.outputs.shape
     weights = ridge[: -1 if objective.free_intercept else None]  # a view
-    n_curved = int(objective.curvatures().any(axis=1).sum())
+    n_curved = np.count_nonzero(objective.curvatures().any(axis=1))
     if not isinstance(options.damping, str) and options.damping:
         weights += options.damping * _diagonal(objective)[1]
-    is_penalised = n_curved > 0 and (np.isfinite(weights) & (weights > 0)).all()
+    is_penalised = bool(n_curved and (np.isfinite(weights) & (weights > 0)).all())
 
     # Each exact form's cost, as the size of one matrix that would cost as much.
     sizes: dict[type[InverseHessian], float] = {Primal: ridge.size}
@@ -48,23 +64,73 @@ def invert(objective: Objective, options: SolverOptions, seed: int) -> InverseHe
     if is_penalised and n_outputs > 2:
         sizes[Blockwise] = max(n * n_outputs ** (1 / 3), len(ridge) * n_outputs**0.5)
     form = min(sizes, key=sizes.__getitem__)
+    iterative = partial(_iterative, objective, ridge, options, seed)
     if options.solver == "exact":
         check_exact_size(int(sizes[form]), 'solver="cg"')
-    is_exact = options.solver == "exact" or (
-        options.solver == "auto" and sizes[form] <= _AUTO_EXACT_SIZE
-    )
-    if is_exact and form is not Primal:
-        return form(objective, ridge)
+    elif options.solver != "auto" or sizes[form] > _AUTO_EXACT_SIZE:
+        return iterative()
 
+    exact = partial(_exact, form, objective, ridge, is_penalised, options.verbose)
+    if may_wait and is_penalised and options.solver == "auto":
+        limit = _iterations_that_pay(objective, sizes[form])
+        # A quadratic objective's scores are exact, and stay so.
+        is_slow = (
+            sizes[form] > _SLOW_SIZE
+            and sparse.issparse(objective.design)
+            and not isinstance(objective.loss, Squared)
+        )
+        if limit >= _FEWEST_ITERATIONS:
+            with suppress(RuntimeError):
+                return iterative(Postponed(exact, limit, is_slow))
+    return exact()
+
+
+def _iterations_that_pay(objective: Objective, size: float) -> int:
+    """Count a probe's iterations at which probes cost half of the exact inverse.
+
+    Costs are in floating-point operations of a dense product in single precision.
+    """
+    X, (n, n_outputs) = objective.design, objective.outputs.shape
+    slowness = _SPARSE_SLOWNESS if sparse.issparse(X) else 1
+    exact = 1.5 * size**3 + 3 * size * X.size * (n_outputs + 1)
+    blocks = 3 * n * block_width(objective) ** 2 * n_outputs
+    iteration = n_outputs * (4 * X.size * slowness + _PASSES * sum(X.shape))
+    return int((exact / 2 - blocks - _OVERHEAD) / (MIN_PROBES * iteration))
+
+
+def _definite(objective: Objective, ridge: Array) -> tuple[Array, Array, Array, Array]:
+    """Return a ridge and a gauge that make H definite, its jitter and its diagonal."""
+    diagonal = _diagonal(objective)[0]
+    unit = np.where(diagonal > 0, diagonal, 1)
+    # A softmax ignores a shift of all classes' weights, so H may be given any
+    # curvature in that direction, and needs some where the penalty gives none.
+    gauge = (ridge.shape[1] > 1) * ~ridge.any(axis=1) * unit.mean(axis=1)
+    jitter = np.where(ridge > 0, 0, unit * JITTER)
+    ridge = np.where(np.isinf(ridge), unit / JITTER, ridge + jitter)
+    return ridge, gauge, jitter, diagonal
+
+
+def _exact(
+    form: type[InverseHessian],
+    objective: Objective,
+    ridge: Array,
+    is_penalised: bool,
+    verbose: int,
+) -> InverseHessian:
+    if form is not Primal:
+        return form(objective, ridge, verbose)
     gauge, jitter = np.zeros(len(ridge)), np.zeros_like(ridge)
-    if not is_penalised or n_outputs > 1 or not is_exact:
-        diagonal = _diagonal(objective)[0]
-        unit = np.where(diagonal > 0, diagonal, 1)
-        # A softmax ignores a shift of all classes' weights, so H may be given any
-        # curvature in that direction, and needs some where the penalty gives none.
-        gauge = (n_outputs > 1) * ~ridge.any(axis=1) * unit.mean(axis=1)
-        jitter = np.where(ridge > 0, 0, unit * JITTER)
-        ridge = np.where(np.isinf(ridge), unit / JITTER, ridge + jitter)
-    if is_exact:
-        return Primal(objective, ridge, gauge, jitter * (not is_penalised))
-    return Iterative(objective, ridge, gauge, diagonal, options, seed)
+    if not is_penalised or ridge.shape[1] > 1:
+        ridge, gauge, jitter, _ = _definite(objective, ridge)
+    return Primal(objective, ridge, gauge, jitter * (not is_penalised), verbose)
+
+
+def _iterative(
+    objective: Objective,
+    ridge: Array,
+    options: SolverOptions,
+    seed: int,
+    exact: Postponed | None = None,
+) -> Iterative:
+    ridge, gauge, _, diagonal = _definite(objective, ridge)
+    return Iterative(objective, ridge, gauge, diagonal, options, seed, exact)

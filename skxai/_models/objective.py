@@ -1,6 +1,7 @@
 """A convex model as one or more penalised losses over linear outputs."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol
@@ -102,6 +103,13 @@ class Objective:
             return self.root * V
         scaled = np.sqrt(self.weights[:, None] * self.proba)[:, :, None] * V
         return scaled - self.proba[:, :, None] * scaled.sum(axis=1, keepdims=True)
+
+    def in_single_precision(self) -> "Objective":
+        """Return a copy whose `design`, `curve` and `root_times` keep to float32."""
+        twin = copy(self)
+        for name in "design", "weights", "root" if self.proba is None else "proba":
+            setattr(twin, name, getattr(self, name).astype(np.float32))
+        return twin
 
     def gradient(self) -> Array:
         """Return the objective's gradient, which is zero if the fit converged."""

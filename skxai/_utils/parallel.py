@@ -1,6 +1,6 @@
 """Running blocks of rows on joblib's workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -66,6 +66,11 @@ def map_blocks(
     if progress is None:
         return results
     return iter(tqdm(results, desc=progress, total=n_blocks, unit="block"))
+
+
+def with_progress(items: Sequence[T], title: str, verbose: int) -> Iterable[T]:
+    """Return `items`, behind a progress bar if `verbose`."""
+    return tqdm(items, desc=title, leave=None) if verbose else items
 
 
 def _count_workers(n_jobs: int | None, prefer: str | None) -> int:
