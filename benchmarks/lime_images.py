@@ -80,7 +80,9 @@ def weighting(data):
     unit = UnitScale(image)
     for name in "slic", "quickshift":
         regions = renumber(segmentations(name, 1, None, image, unit.image)[0])
-        masks = balanced_masks(regions.max() + 1, 1000, np.random.default_rng(0))
+        masks = balanced_masks(
+            np.ones(regions.max() + 1, bool), 1000, np.random.default_rng(0)
+        )
         layout = ImageLayout(image.shape, -1)
         blends = Blends(layout, unit.image, blur(unit.image, 20), regions, masks)
         ours, found = timed(lambda: blends.ms_ssim(UnitScale(unit.image)))

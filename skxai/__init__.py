@@ -11,9 +11,10 @@ from ._results import (
     ImageExplanation,
     MetricInfluence,
     TabularExplanation,
+    TextExplanation,
 )
 from ._stein import KSDExplainer
-from ._surrogate import LimeImageExplainer, LimeTabularExplainer
+from ._surrogate import LimeImageExplainer, LimeTabularExplainer, LimeTextExplainer
 from ._utils.version import __version__
 
 __all__ = [
@@ -25,10 +26,12 @@ __all__ = [
     "KSDExplainer",
     "LimeImageExplainer",
     "LimeTabularExplainer",
+    "LimeTextExplainer",
     "MetricInfluence",
     "PrototypeSelector",
     "RepresenterExplainer",
     "TabularExplanation",
+    "TextExplanation",
     "TracInExplainer",
     "__version__",
     "explain",

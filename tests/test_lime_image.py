@@ -164,10 +164,9 @@ def test_classic_settings_agree_with_lime():
         segmenter=GRID,
         n_samples=4000,
     )
-    found, error = (x[0, ::12, ::12].ravel() for x in (why.attribution, why.std_error))
-    # lime's ridge penalty shrinks its coefficients by about 0.15%.
-    assert (abs(found - expected) < 4 * error + 0.003 * abs(found)).all()
-    assert abs(found).max() > 50 * error.max()
+    # The tolerance is for the sampling error of lime's independent masks.
+    assert_allclose(why.attribution[0, ::12, ::12].ravel(), expected, atol=0.004)
+    assert max(expected) > 0.1
     assert why.intercept[0] == pytest.approx(peer.intercept[1], abs=0.005)
     assert why.r2[0] == pytest.approx(peer.score, abs=0.01)
 
@@ -235,18 +234,20 @@ def test_blur_is_a_gaussian_filter():
 @pytest.mark.parametrize("n_features", [9, 16, 36, 49, 100])
 def test_masks_are_orthogonal_and_come_with_their_complements(n_features):
     n = 4 * block_size(n_features)
-    signs = 2.0 * balanced_masks(n_features, n, np.random.default_rng(0)) - 1
+    signs = (
+        2.0 * balanced_masks(np.ones(n_features, bool), n, np.random.default_rng(0)) - 1
+    )
     assert_array_equal(signs.T @ signs, n * np.eye(n_features))
     assert_array_equal(signs[: n // 2], -signs[n // 2 :])
 
 
-def test_standard_errors_cover_the_spread_between_seeds():
+def test_standard_errors_match_the_spread_between_seeds():
     runs = [
         explain(curved, PHOTO[None], segmenter=GRID, n_samples=100, random_state=seed)
         for seed in range(20)
     ]
     spread = np.std([why.attribution for why in runs], axis=0).mean()
-    assert 0 < spread < np.mean([why.std_error for why in runs]) < 10 * spread
+    assert 0.7 < np.mean([why.std_error for why in runs]) / spread < 1.5
 
 
 @pytest.mark.parametrize("intensity", [0.1, 1])

@@ -133,6 +133,10 @@ class Model:
         assert self.targets.classes is not None
         return self.targets.classes
 
+    def name_classes(self, names: Any) -> None:
+        """Give names to classes that are only numbered."""
+        self.targets = self.targets.named(names)
+
     def encode(self, y: Rows) -> Array:
         """Return the targets for labels `y`."""
         return self.targets.encode(y)

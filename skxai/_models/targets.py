@@ -1,6 +1,9 @@
 """What a model predicts: classes or a number, in one output or in one of several."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -41,6 +44,30 @@ class Targets:
                 f"The model has {self.n_outputs} outputs or labels. Choose the one to "
                 f"explain with output_index, from 0 to {self.n_outputs - 1}."
             )
+
+    def named(self, names: Sequence[Any] | Mapping[int, Any]) -> Self:
+        """Return the targets with names for the classes 0, 1 and so on."""
+        if isinstance(names, Mapping):
+            names = [names[key] for key in sorted(names, key=int)]
+        if self.classes is None:
+            raise ValueError(
+                "class_names is for a classifier, but the model gives one number for "
+                "each row. A function must return one column for each class."
+            )
+        if self.classes.tolist() != list(range(len(self.classes))):
+            raise ValueError(
+                "class_names is for classes that are numbered from 0, but the model "
+                f"has labels of its own, such as {self.classes.tolist()[-1]!r}."
+            )
+        if len(names) != len(self.classes):
+            raise ValueError(
+                f"The model has {len(self.classes)} classes, but class_names has "
+                f"{len(names)} names."
+            )
+        # As strings they cannot be taken for positions. ImageNet has two "crane".
+        counts = Counter(texts := [str(name) for name in names])
+        unique = [f"{t} ({i})" if counts[t] > 1 else t for i, t in enumerate(texts)]
+        return replace(self, classes=np.array(unique), accepts_positions=True)
 
     def column(self, y: Rows) -> Array:
         """Return the chosen output's labels, given those of all outputs or its own."""

@@ -5,6 +5,7 @@ from .flipping import FlippingRows
 from .images import ImageExplanation
 from .metric import MetricInfluence
 from .tables import TabularExplanation
+from .texts import TextExplanation
 
 __all__ = [
     "ExampleExplanation",
@@ -12,4 +13,5 @@ __all__ = [
     "ImageExplanation",
     "MetricInfluence",
     "TabularExplanation",
+    "TextExplanation",
 ]

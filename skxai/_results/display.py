@@ -133,6 +133,12 @@ def cell(value: Any, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def prediction_name(label: Any, units: str, width: int) -> str:
+    """Word what was explained, so that a bare number is not left to guess at."""
+    kind = "prediction " if units == "the prediction" else "class "
+    return kind * (not isinstance(label, str)) + cell(label, width)
+
+
 def length(text: str) -> int:
     """Measure a line in the characters of a monospaced font, where 語 takes two."""
     return sum(1 + (east_asian_width(c) in "WF") for c in text)

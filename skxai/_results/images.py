@@ -27,8 +27,7 @@ class ImageExplanation(QueryResult):
         At each pixel, how much more the model outputs with that pixel's region intact
         than distorted, averaged over the segmentations. Positive means support.
     std_error : ndarray of shape (n_images, height, width)
-        The sampling error that independent masks would leave in `attribution`.
-        Balanced masks leave less, and it is 0 where every mask was tried.
+        How far other masks would move `attribution`. It is 0 where all were tried.
     segments : ndarray of shape (n_images, height, width)
         The label map or, for several segmentations, the pieces into which they cut
         one another. The attribution is constant on each segment.

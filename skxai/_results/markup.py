@@ -12,6 +12,8 @@ from .._utils.rows import spaced
 from .._utils.typing import Array
 
 Cells = Sequence[str]
+#: The classes of an element whose dollar signs MathJax is to leave alone.
+NO_MATH = "tex2jax_ignore mathjax_ignore"
 _PICTURE_PIXELS = 64
 
 
@@ -73,10 +75,7 @@ def html_text(text: str, tag: str) -> str:
     style = "text-align: left; padding-right: 1em"
     style += "; white-space: nowrap" * (len(text) < 30)
     content = text.html() if isinstance(text, Picture) else escape(text)
-    return (
-        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="{style}">'
-        f"{content}</{tag}>"
-    )
+    return f'<{tag} class="{NO_MATH}" style="{style}">{content}</{tag}>'
 
 
 def html_table(rows: Sequence[Cells]) -> str:

@@ -2,5 +2,6 @@
 
 from .image import LimeImageExplainer
 from .tabular import LimeTabularExplainer
+from .text import LimeTextExplainer
 
-__all__ = ["LimeImageExplainer", "LimeTabularExplainer"]
+__all__ = ["LimeImageExplainer", "LimeTabularExplainer", "LimeTextExplainer"]

@@ -1,6 +1,7 @@
 """What the surrogate explainers share: the model as a box that is only called."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from copy import deepcopy
 from numbers import Integral, Real
 from typing import Any, Self
@@ -17,6 +18,9 @@ from .._utils.blocks import runs
 from .._utils.rows import as_rows, n_rows, not_empty, take
 from .._utils.sklearn_private import HasMethods, Interval, StrOptions, fit_context
 from .._utils.typing import Array, Rows
+
+#: The constraint on a `class_names` parameter.
+CLASS_NAMES = ["array-like", Mapping, None]
 
 
 class SurrogateExplainer(BaseExplainer):
@@ -35,6 +39,7 @@ class SurrogateExplainer(BaseExplainer):
         "output": [StrOptions({"probability", "log_odds"})],
     }
     output: str
+    class_names: Any = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -78,6 +83,8 @@ class SurrogateExplainer(BaseExplainer):
 
     def _rebuild(self) -> None:
         self._adapt(_copied(self.X_train_, slice(2)))
+        if self.class_names is not None:
+            self._model.name_classes(self.class_names)
         self._fit(self.X_train_)
 
     def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
@@ -121,6 +128,15 @@ class SurrogateExplainer(BaseExplainer):
         inputs = self._model.prepare(rows)
         scale = self.output if self._model.gives_probabilities else "probability"
         return self._model.outputs(inputs, targets, scale)
+
+    def _described(self, X: Rows, targets: Array) -> dict[str, Any]:
+        """Return the fields of a result that say what was explained."""
+        return {
+            "labels": self._model.decode(targets),
+            "class_names": None if self.class_names is None else self._model.classes,
+            "units": self._units,
+            "queries": X,
+        }
 
     @property
     def _units(self) -> str:

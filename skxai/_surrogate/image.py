@@ -20,9 +20,9 @@ from ..metrics._deletion import image_gaps
 from .base import SurrogateExplainer, finite_log_odds
 from .blends import Blends
 from .distortions import BY_REGION, DISTORTIONS, distort, dithered
-from .masks import are_exhaustive, balanced_masks, share_budget
+from .masks import balanced_masks, share_budget
 from .ranges import UnitScale, check_scale, telling_images
-from .regression import effective_size, fit_linear
+from .regression import effective_size, fit_masks
 from .segmentation import (
     COUNTS,
     FADE_COUNTS,
@@ -319,11 +319,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         fits = []
         attribution, variance = np.zeros((2, targets.size, *self._layout.size))
         for blends, output, weight in zip(all_blends, outputs, weights, strict=True):
-            fit = fit_linear(blends.masks.astype(float), output, weight)
-            is_exact = are_exhaustive(blends.masks)
-            errors = np.zeros_like(fit.coef) if is_exact else fit.std_error
+            fit = fit_masks(blends.masks, output, weight)
             attribution += fit.coef.T[:, blends.regions]
-            variance += np.square(errors.T)[:, blends.regions]
+            variance += np.square(fit.std_error.T)[:, blends.regions]
             fits.append(fit)
 
         first = all_blends[0]
@@ -355,11 +353,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             if distorted is None or self.distortion in BY_REGION:
                 distorted = self._distort(image, unit, regions)
                 is_changed = self._layout.to_last(distorted != image).any(axis=-1)
-            # A region that the distortion leaves alone has no effect to estimate.
             varies = np.bincount(regions[is_changed], minlength=count) > 0
-            design = balanced_masks(int(varies.sum()), int(share), rng)
-            masks = np.ones((len(design), count), dtype=bool)
-            masks[:, varies] = design
+            masks = balanced_masks(varies, int(share), rng)
             all_blends.append(Blends(self._layout, image, distorted, regions, masks))
         return all_blends
 

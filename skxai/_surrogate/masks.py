@@ -1,6 +1,6 @@
 """Which features each sample keeps: balanced designs in place of coin flips."""
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from math import isqrt
 
@@ -24,7 +24,7 @@ def block_size(n_features: int) -> int:
     )
 
 
-@cache
+@lru_cache(64)
 def _paley(size: int) -> Array:
     """Return a Hadamard matrix without its constant column (Paley 1933)."""
     steps = np.arange(size - 1)
@@ -52,25 +52,26 @@ def share_budget(counts: list[int], budget: int | None, least: int) -> Array:
     return shares
 
 
-def are_exhaustive(masks: Array) -> bool:
-    """Tell whether `balanced_masks` could afford every mask of what it varies."""
-    return len(masks) == 2 ** int((~masks).any(axis=0).sum())
-
-
-def balanced_masks(n_features: int, budget: int, rng: np.random.Generator) -> Array:
+def balanced_masks(varies: Array, budget: int, rng: np.random.Generator) -> Array:
     """Return at most `budget` boolean masks, and all of them if they fit.
 
     They are shuffled Hadamard blocks, in which no feature's effect leaks into another's
     estimate, and then their complements, which cancel interactions between pairs.
+    A feature that is false in `varies` has no effect to estimate, and is always kept.
     """
+    n_features = int(varies.sum())
     if 2**n_features <= budget:
-        return (np.arange(2**n_features)[:, None] >> np.arange(n_features)) % 2 == 1
-    size = block_size(n_features)
-    n_pairs = max(size, -(-budget // 2))
-    blocks = [
-        rng.permutation(_paley(size))[:, rng.permutation(size - 1)[:n_features]]
-        ^ (rng.random(n_features) < 0.5)
-        for _ in range(-(-n_pairs // size))
-    ]
-    half = np.vstack(blocks)[:n_pairs]
-    return np.vstack([half, ~half])[:budget]
+        design = (np.arange(2**n_features)[:, None] >> np.arange(n_features)) % 2 == 1
+    else:
+        size = block_size(n_features)
+        n_pairs = max(size, -(-budget // 2))
+        blocks = [
+            rng.permutation(_paley(size))[:, rng.permutation(size - 1)[:n_features]]
+            ^ (rng.random(n_features) < 0.5)
+            for _ in range(-(-n_pairs // size))
+        ]
+        half = np.vstack(blocks)[:n_pairs]
+        design = np.vstack([half, ~half])[:budget]
+    masks = np.ones((len(design), len(varies)), dtype=bool)
+    masks[:, varies] = design
+    return masks

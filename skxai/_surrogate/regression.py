@@ -36,26 +36,60 @@ class LinearFit(NamedTuple):
 
     #: Shape (features, k).
     coef: Array
-    #: Like `coef`: the standard errors that independent samples would give.
+    #: Like `coef`: how far other masks would move it. It is 0 if all were tried.
     std_error: Array
     intercept: Array
     r2: Array
 
 
 @one_blas_thread()
-def fit_linear(features: Array, outputs: Array, weights: Array) -> LinearFit:
-    """Fit outputs of shape (samples, k) on features of about unit size."""
+def fit_masks(masks: Array, outputs: Array, weights: Array) -> LinearFit:
+    """Fit outputs of shape (samples, k) on the masks that `balanced_masks` gave."""
     shares, shifted = weights / weights.sum(), outputs - outputs[0]
-    Z, Y = features - shares @ features, shifted - shares @ shifted
+    varies = ~masks.all(axis=0)
+    means = shares @ masks
+    Z, Y = (masks - means) * varies, shifted - shares @ shifted
     weighted = shares * Z.T
     readout = np.linalg.inv(weighted @ Z + RIDGE * np.eye(Z.shape[1])) @ weighted
     coef = readout @ Y
     errors = Y - Z @ coef
-    freedom = 1 - shares @ shares - np.einsum("fs,sf,s", readout, Z, shares)
-    variance = np.outer(np.square(readout).sum(axis=1), shares @ np.square(errors))
+
+    design, half = masks[:, varies], len(masks) // 2
+    if len(masks) == 2 ** design.shape[1]:
+        variance = np.zeros_like(coef)
+    elif np.array_equal(design[:half], ~design[half:]):
+        variance = _paired_variance(design[:half], readout, errors, shares)
+    else:
+        freedom = 1 - shares @ shares - np.einsum("fs,sf,s", readout, Z, shares)
+        misfit = shares @ np.square(errors)
+        variance = np.outer(np.square(readout).sum(axis=1), misfit)
+        variance = variance / freedom if freedom > 1e-6 else variance + np.inf
     return LinearFit(
         coef=coef,
-        std_error=np.sqrt(variance / freedom) if freedom > 1e-6 else coef + np.inf,
-        intercept=shares @ outputs - shares @ features @ coef,
+        std_error=np.sqrt(variance),
+        intercept=shares @ outputs - means @ coef,
         r2=r_squared(outputs, errors, weights),
+    )
+
+
+def _paired_variance(
+    half: Array, readout: Array, errors: Array, shares: Array
+) -> Array:
+    """Return the coefficients' variance, where masks come with their complements.
+
+    A pair's errors have a part in common, which holds the interactions of two features
+    and cancels but for the pair's unequal weights. The part in which they differ does
+    not cancel, but is much smaller.
+    """
+    n, signs = len(half), 2.0 * half - 1
+    common, differing = (errors[:n] + errors[n:]) / 2, (errors[:n] - errors[n:]) / 2
+    # The first part's leak into the coefficients must not count again in the second.
+    gram = signs.T @ signs + RIDGE * np.eye(signs.shape[1])
+    differing -= signs @ np.linalg.solve(gram, signs.T @ differing)
+    of_pairs = shares[:n] + shares[n:]
+    of_common = of_pairs @ np.square(common)
+    of_differing = np.square(differing).sum(axis=0) / (n - signs.shape[1])
+    first, second = readout[:, :n], readout[:, n:]
+    return np.outer(np.square(first + second).sum(axis=1), of_common) + np.outer(
+        np.square(first - second).sum(axis=1), of_differing
     )

@@ -1,8 +1,9 @@
-"""How much each sample of an image counts."""
+"""How much each sample of an image or a text counts."""
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import log_expit, softmax
 
 from .._utils.parallel import map_blocks
 from .._utils.typing import Array
@@ -11,6 +12,8 @@ from .ranges import UnitScale
 from .regression import kernel_weights
 
 _WIDTH_IN_MEDIANS = 1.5
+# Of the mean weight, so that a few samples never carry a whole fit.
+_LEAST_WEIGHT = 0.1
 
 
 def weigh(
@@ -32,9 +35,28 @@ def weigh(
         if distances.shape != blends.masks.shape[:1] or np.isnan(distances).any():
             raise ValueError("weighting must return one distance for each sample.")
     elif weighting == "cosine":
-        distances = 1 - np.sqrt(blends.masks.mean(axis=1))
+        distances = cosine_distances(blends.masks, np.ones(blends.masks.shape[1]))
     else:
         distances = 1 - blends.ms_ssim(unit)
+    return weights_at(distances, width)
+
+
+def cosine_distances(masks: Array, sizes: Array) -> Array:
+    """Return each mask's distance from the whole, for features of these sizes."""
+    return 1 - np.sqrt(masks @ sizes / max(sizes.sum(), 1))
+
+
+def weights_at(distances: Array, width: float | str) -> Array:
+    """Return kernel weights. An automatic width follows the median distance."""
     if not isinstance(width, str):
         return kernel_weights(distances, width)
     return kernel_weights(distances, _WIDTH_IN_MEDIANS * np.median(distances) or 1)
+
+
+def uncertainty_weights(log_odds: Array) -> Array:
+    """Weigh by p(1 - p), as logistic regression does.
+
+    Between two near certainties, the log-odds can move far while nothing else does.
+    """
+    logs = log_expit(log_odds) + log_expit(-log_odds)
+    return _LEAST_WEIGHT + len(logs) * softmax(logs)

@@ -17,6 +17,7 @@ from sklearn.utils._param_validation import (
     StrOptions,
     validate_params,
 )
+from sklearn.utils._set_output import _get_output_config as get_output_config
 from sklearn.utils.validation import _check_sample_weight as check_sample_weight
 from sklearn.utils.validation import _num_samples as num_samples
 
@@ -37,6 +38,7 @@ __all__ = [
     "array_api_compat",
     "check_sample_weight",
     "fit_context",
+    "get_output_config",
     "num_samples",
     "openmp_threads",
     "safe_indexing",

@@ -7,12 +7,15 @@ import numpy as np
 from .._models import Model, adapt
 from .._models.copying import snapshot
 from .._models.targets import for_each_row
+from .._results import TextExplanation
 from .._utils.blocks import runs
 from .._utils.images import ImageLayout, cast_pixels
 from .._utils.rows import as_rows, is_frame, n_rows, not_empty, take
 from .._utils.tables import check_same_columns, column_names, concatenate, gather
+from .._utils.texts import are_texts, texts_in, with_texts
 from .._utils.typing import Array, Estimator, Rows
-from ._distance import attribution_of, in_order
+from .._utils.words import Words, find_spans
+from ._distance import attribution_of, attributions_of, in_order
 from ._recoding import check_recoding
 
 _N_DRAWS = 16
@@ -32,25 +35,28 @@ def deletion_gap(
 ) -> float:
     """Return how much better a prediction survives deleting what matters least.
 
-    From 10% to 90% of the pixels or columns are deleted, the lowest attributions first
-    and then the highest first. The gap is the difference in the mean class probability,
-    or in a regressor's mean prediction. Higher is better. A random order gives about 0.
+    From 10% to 90% of the pixels, words or columns are deleted, the lowest attributions
+    first and then the highest first. The gap is the difference in the mean class
+    probability, or in a regressor's mean prediction. Higher is better. A random order
+    gives about 0.
 
     Parameters
     ----------
     estimator : estimator, Pipeline, skorch net or callable
         The fitted model.
     X : array-like
-        The images or rows that were explained, as the model takes them.
-    explanation : ImageExplanation, TabularExplanation or array-like
-        Their attributions, from any method, of shape (n_images, height, width) or
-        (n_rows, n_features).
+        The images, texts or rows that were explained, as the model takes them.
+    explanation : result of a LIME explainer, or array-like
+        Their attributions, from any method: of shape (n_images, height, width) or
+        (n_rows, n_features), or an array for each text with an entry for each of
+        `LimeTextExplainer`'s default words.
     y : label or array-like of shape (n_queries,), optional
         The classes that were explained. By default, the result's or the predicted ones.
-    background : float or array-like, optional
+    background : float, str or array-like, optional
         For images, the colour of a deleted pixel, or one image to take it from: by
         default its own image's mean colour. For a table it is required: the training
-        rows, of which 16 in turn supply the deleted columns.
+        rows, of which 16 in turn supply the deleted columns. For texts, what a deleted
+        word becomes: by default nothing.
     image_shape : tuple of int, optional
         The shape of one image, where images are held as flat rows.
     channel_axis : {0, -1}, optional
@@ -63,8 +69,10 @@ def deletion_gap(
     float
         The mean over the queries.
     """
-    X, attribution = as_rows(X), attribution_of(explanation)
+    X = as_rows(X)
     model = adapt(snapshot(estimator), take(X, slice(2)), None, output_index)[0]
+    if (names := getattr(explanation, "class_names", None)) is not None:
+        model.name_classes(names)
     y = getattr(explanation, "labels", None) if y is None else y
     if y is None or not model.is_classifier:
         targets = model.predict(model.prepare(X))
@@ -72,6 +80,9 @@ def deletion_gap(
         targets = model.encode(for_each_row(y, X))
     if len(targets) != n_rows(X):
         raise ValueError(f"X has {n_rows(X)} rows, but y has {len(targets)}.")
+    if isinstance(explanation, TextExplanation) or are_texts(X):
+        return float(text_gaps(model, X, explanation, targets, background).mean())
+    attribution = attribution_of(explanation)
     if (
         image_shape is None
         and attribution[0].size == X.shape[1]
@@ -121,7 +132,9 @@ def _deleted(attribution: Array) -> Array:
     for share, key in zip(shares, (flat, -flat), strict=True):
         # Ties go in one order both ways, so that they add nothing to the gap.
         share[np.argsort(key, kind="stable")] = (np.arange(flat.size) + 0.5) / flat.size
-    return (shares[:, None] < _SHARES[:, None]).reshape(-1, *attribution.shape)
+    return (shares[:, None] < _SHARES[:, None]).reshape(
+        2 * len(_SHARES), *attribution.shape
+    )
 
 
 def _gap(outputs: Array) -> float:
@@ -149,6 +162,34 @@ def image_gaps(
             rows = layout.rows(np.ascontiguousarray(batch), X)
             outputs.append(model.outputs(model.prepare(rows), np.array([[target]])))
         gaps.append(_gap(np.concatenate(outputs)))
+    return np.array(gaps)
+
+
+def text_gaps(
+    model: Model, X: Rows, explanation: Any, targets: Array, background: Rows = None
+) -> Array:
+    """Return the deletion gap of each text."""
+    column = getattr(explanation, "_text_column", None)
+    texts, attributions = texts_in(X, column), attributions_of(explanation)
+    if getattr(explanation, "texts", texts) != texts:
+        raise ValueError("The explanation is of other texts than those in X.")
+    spans = getattr(explanation, "spans", None) or list(map(find_spans, texts))
+    if (found := [*map(len, attributions)]) != (needed := [*map(len, spans)]):
+        raise ValueError(
+            f"The texts have {needed!s:.60} words, but there are {found!s:.60} "
+            "attributions."
+        )
+    if not isinstance(background, str | None):
+        raise ValueError("For texts, background is what a deleted word becomes.")
+    gaps = []
+    for i, attribution in enumerate(attributions):
+        words, each = (
+            Words.of(texts[i], spans[i], background or ""),
+            np.arange(found[i]),
+        )
+        samples = words.writer(each, each)(~_deleted(attribution))
+        rows = model.prepare(with_texts(take(X, slice(i, i + 1)), samples, column))
+        gaps.append(_gap(model.outputs(rows, targets[None, [i]])))
     return np.array(gaps)
 
 

@@ -23,6 +23,11 @@ def attribution_of(explanation: Any) -> Array:
     return attribution
 
 
+def attributions_of(explanation: Any) -> list[Array]:
+    """Return each query's attributions, where their shapes may differ."""
+    return list(map(attribution_of, getattr(explanation, "attribution", explanation)))
+
+
 def _names(explanation: Any) -> list[Any] | None:
     if is_frame(explanation):
         return column_names(explanation)
@@ -47,7 +52,7 @@ def explanation_distance(a: Any, b: Any, *, scale_free: bool = False) -> Array:
 
     Parameters
     ----------
-    a, b : ImageExplanation, TabularExplanation or array-like
+    a, b : result of a LIME explainer, or array-like
         Attributions of one shape, with the queries along the first axis. Named columns
         are matched by name.
     scale_free : bool, default=False
@@ -66,6 +71,16 @@ def explanation_distance(a: Any, b: Any, *, scale_free: bool = False) -> Array:
     >>> explanation_distance([[1, 2, 3]], [[2, 4, 6]], scale_free=True)
     array([0.])
     """
+    if isinstance(getattr(a, "attribution", None), list):
+        pairs = zip(attributions_of(a), attributions_of(b), strict=True)
+        return np.array(
+            [
+                explanation_distance(u[None], v[None], scale_free=scale_free)[0]
+                if u.size or v.size
+                else 0.0
+                for u, v in pairs
+            ]
+        )
     a, b = attribution_of(a), in_order(attribution_of(b), b, _names(a))
     if a.shape != b.shape or a.ndim < 2:
         raise ValueError(
