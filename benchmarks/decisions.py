@@ -4,19 +4,18 @@ import time
 
 import common
 import numpy as np
-from lightgbm import LGBMClassifier
+from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import OneHotEncoder, StandardScaler, scale
-from sklearn.svm import SVC
-from xgboost import XGBClassifier
+from xgboost import XGBClassifier, XGBRegressor
 
 from skxai import InfluenceExplainer
 
@@ -86,28 +85,41 @@ def groups(data):
 
 
 def sources(data):
-    """One of 10 sources gives its numbers in other units: its rank, and its effect"""
-    _, X, y = adult(data, 7000)
-    X, y, valid = X[:4000].copy(), y[:4000], (X[4000:], y[4000:])
-    source = np.arange(len(y)) % 10
-    X[source == 7, :6] *= 10
-    for model in (
-        LOGISTIC,
-        BOOSTER,
-        XGBClassifier(max_depth=3),
-        HistGradientBoostingClassifier(),
-    ):
-        explainer = InfluenceExplainer(model).fit(X, y)
-        found = explainer.metric_influence(*valid, groups=source)
-        sums = np.bincount(source, explainer.metric_influence(*valid).scores)
-        yield {
-            "model": type(model).__name__,
-            "rank": 1 + (found.scores < found.scores[7]).sum(),
-            "effect": found.scores[7],
-            "next": np.delete(found.scores, 7).min(),
-            "rank by sums": 1 + (sums < sums[7]).sum(),
-            "harmful": np.unique(source[found.harmful]).tolist(),
-        }
+    """One of 10 sources has other units: its rank among them, and its effect"""
+    frame, census, income = adult(data, 7000)
+    source, columns = np.arange(4000) % 10, list(frame.select_dtypes("number"))
+    hours = frame["hours-per-week"].to_numpy(float)
+    is_hours = np.arange(census.shape[1]) == columns.index("hours-per-week")
+    classifiers = [LOGISTIC, BOOSTER, XGBClassifier(max_depth=3, n_jobs=1)]
+    regressors = [
+        Ridge(),
+        LGBMRegressor(**BOOSTER.get_params()),
+        XGBRegressor(max_depth=3, n_jobs=1),
+    ]
+    for changed, models, X, y in [
+        ("numeric columns times 10", classifiers, census, income),
+        ("target times 2", regressors, census[:, ~is_hours], hours),
+    ]:
+        X, y, valid = X[:4000].copy(), y[:4000].copy(), (X[4000:], y[4000:])
+        if models is classifiers:
+            X[source == 7, : len(columns)] *= 10
+        else:
+            y[source == 7] *= 2
+        for model in models:
+            explainer = InfluenceExplainer(model).fit(X, y)
+            found = explainer.metric_influence(*valid, groups=source)
+            sums = np.bincount(source, explainer.metric_influence(*valid).scores)
+            cleaned = without(model, X, y, source == 7)
+            yield {
+                "change": changed,
+                "model": type(model).__name__,
+                "rank": 1 + (found.scores < found.scores[7]).sum(),
+                "score": found.scores[7],
+                "refit": loss(cleaned, *valid) - loss(explainer.estimator_, *valid),
+                "sum of rows": sums[7],
+                "next score": np.delete(found.scores, 7).min(),
+                "harmful": np.unique(source[found.harmful]).tolist(),
+            }
 
 
 def harmful(data):
@@ -149,10 +161,7 @@ def harmful(data):
 def one_shot(explainer, query):
     """Return the shortest prefix whose scores sum past the margin, if any does."""
     model, scores = explainer.estimator_, explainer.transform(query)[0]
-    if isinstance(model, SVC):
-        margin = abs(model.decision_function(query)[0])
-    else:
-        margin = np.ptp(np.log(model.predict_proba(query)))
+    margin = np.ptp(np.log(model.predict_proba(query)))
     order = np.argsort(-scores)
     is_past = scores[order].cumsum() > margin
     return order[: is_past.argmax() + 1] if is_past.any() else None

@@ -114,7 +114,8 @@ def test_rows_effects_on_the_loss(estimator, n_classes):
     full = loss(refit(estimator, X, y, []), *valid)
     real = [loss(refit(estimator, X, y, row), *valid) - full for row in rows]
     assert found.value == pytest.approx(full, rel=1e-5)
-    assert error(found.scores[rows], real) < 0.25
+    is_linear = hasattr(estimator, "fit_intercept")
+    assert error(found.scores[rows], real) < (0.06 if is_linear else 0.25)
 
 
 def test_signed_weights_give_a_gap():
@@ -347,6 +348,24 @@ def test_says_so_when_the_budget_is_too_small(estimator, budget):
     assert "not flipped within 2 rows" in repr(found)
     assert found.to_frame()["row"].isna().all()
     plt.close(found.plot().figure)
+
+
+def test_a_model_that_refits_do_not_give_back_is_refused(tmp_path):
+    X, y, *valid = split(2)
+    XGBClassifier(n_estimators=20, max_depth=1).fit(X, y).save_model(
+        tmp_path / "m.json"
+    )
+    loaded = XGBClassifier()
+    loaded.load_model(tmp_path / "m.json")
+    explainer = InfluenceExplainer(loaded).fit(X, y)
+    with pytest.raises(ValueError, match="lost its settings"):
+        explainer.flipping_rows(X[:1])
+    with pytest.raises(ValueError, match="lost its settings"):
+        explainer.metric_influence(*valid, groups=np.arange(len(y)) % 2)
+    with pytest.warns(UserWarning, match="No row can be shown"):
+        assert not len(explainer.metric_influence(*valid).harmful)
+    loaded.set_params(n_estimators=20, max_depth=1)
+    assert InfluenceExplainer(loaded).fit(X, y).flipping_rows(X[:1]).flipped.all()
 
 
 def test_regressors_have_nothing_to_flip():

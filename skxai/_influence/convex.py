@@ -231,6 +231,17 @@ class ConvexEngine(Engine):
             effects.append(part.steps(part.inverse.solve(gradients), slice(None)))
         return np.sum(effects, axis=0)
 
+    def largest_moves(self, inputs: Rows) -> Iterator[tuple[int, Array]]:
+        features, outputs = self._forward(self._model.numeric(inputs))
+        sizes = sum((part.forces * part.own_step).sum(axis=1) for part in self._parts)
+        cells = max(outputs.size, sum(p.objective.coef.size for p in self._parts))
+        rows = np.argsort(np.negative(sizes))[: np.clip(2**22 // cells, 1, 48)]
+        moves = [
+            apply(x, part.parameter_steps(rows))
+            for x, part in zip(features, self._parts, strict=True)
+        ]
+        return zip(rows, np.hstack(moves).transpose(2, 0, 1), strict=True)
+
     def _loss_of(self, responses: Array, targets: Array) -> Array:
         outputs = np.log(responses) if self.convex.link == "exp" else responses
         return self._loss.value(outputs, self.convex.labels(targets)).sum(axis=1)
@@ -247,7 +258,7 @@ class ConvexEngine(Engine):
                 or isinstance(part.inverse, Iterative)
                 else part.inverse.solve,
             )
-            for part in self._parts
+            for part in self._rough
         ]
 
     def self_influence(self) -> Array:

@@ -23,7 +23,7 @@ from .._utils.typing import Array, Rows
 from .build import EngineBuilder
 from .convex import ConvexEngine
 from .engine import Engine
-from .flipping import FlipSearch, is_random
+from .flipping import FlipSearch
 from .groups import encode_groups, for_groups
 from .harmful import Drops, halves
 from .metric import Metric, choose_measure
@@ -234,8 +234,8 @@ class DecidingExplainer(NetworkExplainer):
             )
         n = len(self.y_train_)
         limit = max_rows if isinstance(max_rows, Integral) else max(1, max_rows * n)
-        refit = self._retrainers(X, inputs)[0]
-        search = partial(self._flip, int(limit), max_refits, is_random(refit))
+        is_random = self._retrainers(X, inputs)[0].prove()[1]
+        search = partial(self._flip, int(limit), max_refits, is_random)
         found = map_blocks(
             search,
             X,
@@ -260,8 +260,8 @@ class DecidingExplainer(NetworkExplainer):
         )
 
     def _flip(
-        self, max_rows: int, max_refits: int, random: bool, query: Rows
+        self, max_rows: int, max_refits: int, is_random: bool, query: Rows
     ) -> tuple[Array, int, int, int]:
         refit, newton = self._retrainers(query, self._model.prepare(query))
-        search = FlipSearch(refit, max_rows, max_refits, is_random=random)
+        search = FlipSearch(refit, max_rows, max_refits, is_random=is_random)
         return search.run(newton), search.target, search.new_target, search.n_refits

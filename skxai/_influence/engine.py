@@ -103,6 +103,10 @@ class Engine(ABC):
             [self.effects(inputs, k, p) for k, p in enumerate(pooling)], axis=0
         )
 
+    def largest_moves(self, inputs: Rows) -> Iterator[tuple[int, Array]]:
+        """Yield a few rows that move the model most, with the outputs' moves."""
+        return iter(())
+
     def parameter_influence(self, rows: Array) -> Array:
         """Return the parameters with each of `rows`, minus those without it."""
         raise ValueError("parameter_influence needs a linear model.")

@@ -12,7 +12,6 @@ from math import ceil
 
 import numpy as np
 
-from .._models.compose.recording import is_unseeded
 from .._models.links import per_class
 from .._utils.typing import Array
 from .retraining import NewtonSteps, Refit, Retrained
@@ -121,13 +120,3 @@ def _shortest(rows: Array, too_few: int, flips: Callable[[Array], bool]) -> Arra
         else:
             too_few = middle
     return rows
-
-
-def is_random(refit: Refit) -> bool:
-    """Tell whether the model lacks a seed, and another one changes what it learns."""
-    model = refit.model
-    if not is_unseeded([*model.steps, model.estimator]):
-        return False
-    nothing, method = np.zeros(len(refit.kept), dtype=bool), model.methods[-1]
-    own, again = (r.respond(method) for r in (refit, refit.without(nothing)))
-    return not np.allclose(own, again, atol=1e-3)

@@ -5,6 +5,7 @@ So each half of the validation rows ranks the candidates, the model is retrained
 more and more of the worst, and the other half says what that gained.
 """
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,11 +55,12 @@ class Drops:
 
     @cached_property
     def _baseline(self) -> Array:
-        # Retrained too, so that another seed, or a solver's slack, is nobody's effect.
-        return self._gains(self.members[:0])
+        model = self.retrained.baseline(len(self.members))
+        return self.metric.gains(model.respond(self.metric.method))
 
     def group_effects(self, n_jobs: int | None, verbose: int) -> Array:
         """Return the (folds, candidates) effects, by retraining without each."""
+        baseline = self.folds @ self._baseline
         gains = map_blocks(
             self._fold_gains,
             np.arange(self.members.max() + 1),
@@ -67,14 +69,20 @@ class Drops:
             prefer="processes" if isinstance(self.retrained, Refit) else "threads",
             progress="groups" if verbose else None,
         )
-        return (self.folds @ self._baseline - np.array(list(gains))).T
+        return (baseline - np.array(list(gains))).T
 
     def _fold_gains(self, candidates: Array) -> Array:
         return self.folds @ self._gains(candidates)
 
     def harmful(self, scores: Array) -> Array:
         """Return the rows to drop, worst first, given (folds, candidates) effects."""
-        worst = _negative(scores.sum(axis=0))[: self._best_size(scores)]
+        try:
+            size = self._best_size(scores)
+        except ValueError as error:
+            # The scores hold without refits, and so must a result that is being saved.
+            warnings.warn(f"No row can be shown to be harmful. {error}", stacklevel=3)
+            size = 0
+        worst = _negative(scores.sum(axis=0))[:size]
         rows = np.flatnonzero(self._mask(worst))
         return rows[np.argsort(scores.sum(axis=0)[self.members[rows]], kind="stable")]
 

@@ -100,7 +100,13 @@ class Metric:
                 ends.append(self.gains(engine.respond(outputs, self.method)))
             column[:] = centre
             slopes[k] = (ends[0] - ends[1]) / (2 * size)
-        return engine.pooled_effects(inputs, slopes[:, None] * folds)
+        effects = engine.pooled_effects(inputs, slopes[:, None] * folds)
+        # A slope is too crude for these, so the metric is evaluated without them.
+        now = self.gains(engine.respond(outputs, self.method))
+        for row, move in engine.largest_moves(inputs):
+            without = self.gains(engine.respond(outputs + move, self.method))
+            effects[:, row] = folds @ (now - without)
+        return effects
 
 
 def _step_size(values: Array) -> float:

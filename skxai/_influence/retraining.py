@@ -11,10 +11,15 @@ from .._models import Model
 from .._models.objective import ConvexModel
 from .._models.refitting import refit
 from .._utils.blocks import join_blocks
-from .._utils.rows import take
+from .._utils.rows import n_rows, spaced, take
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine
 from .newton import Optimum
+
+_PROBE_ROWS, _TRIES = 256, 6
+# How far two models' responses may differ, as a share of their spread. Trees that grew
+# from the same rows under another rounding differ by up to about a tenth.
+_SAME, _ALIKE = 1e-3, 0.2
 
 
 class Retrained(ABC):
@@ -28,6 +33,10 @@ class Retrained(ABC):
     @abstractmethod
     def without(self, removed: Array) -> Self:
         """Return the model on all the training rows outside the mask `removed`."""
+
+    def baseline(self, n_rows: int) -> Self:
+        """Retrain on all rows, so that a new seed or a solver's slack is no effect."""
+        return self.without(np.zeros(n_rows, dtype=bool))
 
     @abstractmethod
     def respond(self, method: str) -> Array:
@@ -100,6 +109,47 @@ class Refit(Retrained):
 
     def respond(self, method: str) -> Array:
         return self.model.respond(self.inputs, method).astype(np.float64)
+
+    def baseline(self, n_rows: int) -> Self:
+        return self.prove()[0]
+
+    def prove(self) -> tuple[Self, bool]:
+        """Refuse a model that a refit on all rows does not give back.
+
+        Return that refit, and whether the seed that it was given made a difference.
+        """
+        nothing = np.zeros(len(self.training.y), dtype=bool)
+        twins: list[Self] = []
+        distance, noise = np.inf, 0.0
+        for seed in range(self.seed, self.seed + _TRIES):
+            twin = replace(self, seed=seed).without(nothing)
+            distance = min(distance, self._distance(twin))
+            noise = max([noise, *map(twin._distance, twins)])
+            twins.append(twin)
+            if distance < (max(_ALIKE, 1.5 * noise) if len(twins) > 1 else _SAME):
+                return twins[0], noise > _SAME
+            if len(twins) > 1 and noise < _SAME:
+                break
+        raise ValueError(
+            f"Trained again on the same rows, {self.model.name} predicts otherwise, so "
+            "a refit says nothing of this model. It may be pretrained, have had "
+            "further arguments to fit, or have lost its settings in a file. Give them "
+            "back with set_params, or explain clone(model), which fit trains."
+        )
+
+    def _distance(self, other: Self) -> float:
+        """Compare responses to some rows and queries, relative to their spread."""
+        samples = [
+            take(X, spaced(n_rows(X), _PROBE_ROWS))
+            for X in (self.training.X, self.queries)
+        ]
+        method = self.model.methods[-1]
+        own, others = (
+            np.vstack([model.respond(model.prepare(X), method) for X in samples])
+            for model in (self.model, other.model)
+        )
+        spread = np.linalg.norm(own - own.mean(axis=0)) + 1e-9 * np.linalg.norm(own)
+        return float(np.linalg.norm(own - others) / (spread or 1))
 
     def support(self, winner: int, rival: int) -> Array:
         engine = self.engine or self.training.make_engine(

@@ -173,4 +173,5 @@ class FlippingRows(QueryResult):
             ]
 
     def _about(self) -> str:
-        return f"A refit without some training rows flipped {self.flipped.sum()}"
+        n = self.flipped.sum()
+        return f"Refits without some training rows flipped {n} of {len(self)}"

@@ -66,7 +66,7 @@ class MetricInfluence(Storable):
         """The positions of the training rows that are worth dropping, worst first.
 
         They are only as many as lowered the loss, beyond chance, on validation rows
-        that did not choose them. That takes up to 25 retrainings, which happen when
+        that did not choose them. That takes up to 30 retrainings, which happen when
         this is first read, or the result is saved. It is empty unless the metric is a
         loss on given labels, with no negative weight.
         """
@@ -151,13 +151,11 @@ class MetricInfluence(Storable):
         view = View(columns, image_shape, channel_axis, self._ranking)
         if self.groups is not None:
             view = View(None, None, None)
-        low, high = ("Hurt", "Help") if self._is_loss else ("Lower it", "Raise it")
-        sides = [
-            Group([line for line in lines if line.score <= 0], heading=low),
-            Group([line for line in lines[::-1] if line.score > 0], heading=high),
-        ]
-        sides = [side for side in sides if side.lines]
-        return draw(sides, [self._content()], view, "score", self._about(), ax)
+        sides = (
+            "hurt, and blue help" if self._is_loss else "lower it, and blue raise it"
+        )
+        title = f"{self._about()}.\nOrange {sides}"
+        return draw([Group(lines)], [self._content()], view, "score", title, ax)
 
     def _about(self) -> str:
         return f"The {self.metric} is {self.value:.4g}. Scores: {self.units}"

@@ -46,16 +46,6 @@ def seeded(estimator: Estimator, seed: int) -> Estimator:
     return twin
 
 
-def is_unseeded(estimators: list[Estimator]) -> bool:
-    """Tell whether any of them, or of their parts, could draw on an unknown seed."""
-    return any(
-        hasattr(part, "get_params")
-        and hasattr(part, "random_state")
-        and not is_seeded(part)
-        for part in nested(estimators, through=(list, tuple, dict))
-    )
-
-
 def for_other_rows(estimator: Estimator, seed: int) -> Estimator:
     """Return a `seeded` clone without folds that list the training rows' positions."""
     twin = seeded(estimator, seed)
