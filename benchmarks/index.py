@@ -4,6 +4,7 @@ import copy
 import tempfile
 import warnings
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import common
@@ -16,8 +17,8 @@ from captum.influence import TracInCP
 from minilm import tuned_minilm
 from skorch import NeuralNetClassifier
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
+from traffic import Leaving
 
 import skxai
 from skxai import InfluenceExplainer, TracInExplainer
@@ -55,7 +56,8 @@ def single_queries(Explainer, model, X, y, queries):
         joblib.dump(explainer, file := Path(folder) / "explainer.joblib")
         load = common.timed(lambda: joblib.load(file, mmap_mode="r"), 1)[0]
     why, scores = explainer.explain(queries), explainer.transform(queries)
-    arrays = explainer.__getstate__()["_precomputed"]["index"]
+    index = explainer.__getstate__()["_precomputed"]["index"]
+    arrays = chain(index["buckets"], *index["factors"])
     return {
         "explainer": Explainer.__name__,
         "fit s": fit,
@@ -115,17 +117,6 @@ def captum(data):
         "ratio": theirs / ours,
         "top 5 shared": np.mean(list(map(np.isin, found.indices.numpy(), why.indices))),
     }
-
-
-class Leaving(TorchFunctionMode):
-    """Counts the bytes of tensors that become arrays or Python's numbers."""
-
-    total = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ in {"numpy", "__array__", "item", "tolist", "__float__"}:
-            self.total += args[0].nbytes
-        return func(*args, **kwargs or {})
 
 
 def device(data):

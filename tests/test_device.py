@@ -8,8 +8,8 @@ from architectures import close, pictures, positions, table, tokens, used_twice
 from helpers import mlp
 from skorch import NeuralNetClassifier
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from benchmarks.traffic import Leaving
 from skxai import (
     InfluenceExplainer,
     KSDExplainer,
@@ -65,17 +65,6 @@ def test_results_equal_the_hosts(lazy, make, data, Explainer, options):
     )
     close(found.transform(X[:2]), expected.transform(X[:2]), 1e-3)
     close(found.explain(X[:2]).scores, expected.explain(X[:2]).scores, 1e-3)
-
-
-class Leaving(TorchFunctionMode):
-    """Counts the bytes of tensors that become arrays or Python's numbers."""
-
-    total = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ in {"numpy", "__array__", "item", "tolist", "__float__"}:
-            self.total += args[0].nbytes
-        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("options", [{"solver": "kfac"}, {"solver": "exact"}])

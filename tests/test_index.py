@@ -1,5 +1,6 @@
 """The index of a net's gradients, against scoring every row."""
 
+import copy
 import pickle
 
 import joblib
@@ -89,7 +90,7 @@ def test_without_an_index_every_row_is_scored(net, rows_run):
 @pytest.mark.parametrize("Explainer", [InfluenceExplainer, TracInExplainer])
 @pytest.mark.parametrize("make", [bert, lstm])
 def test_projected_and_untapped_layers(make, Explainer, monkeypatch):
-    monkeypatch.setattr(sketch, "_WIDTHS", [251])
+    monkeypatch.setattr(sketch, "_BUDGETS", [251])
     monkeypatch.setattr(index, "_MAX_LISTED", 0)  # which leaves more to a second round
     monkeypatch.setattr(sketch, "_SIDES", [8])
     monkeypatch.setattr(sketch, "_PROJECTED_PER_BUCKET", 1)
@@ -98,6 +99,65 @@ def test_projected_and_untapped_layers(make, Explainer, monkeypatch):
     net = train(make(), ids[:200], ids[:200, 0] % 3, lr=0.01, max_epochs=3)
     explainer = Explainer(net, index=True).fit(ids[:200], ids[:200, 0] % 3)
     check_against_transform(explainer, ids[200:])
+
+
+def test_a_query_is_explained_alike_among_many(net):
+    explainer = TracInExplainer(net).fit(X, y)
+    with config_context(working_memory=8):
+        many = explainer.explain(pixels[600:800])
+    few = explainer.explain(queries)
+    assert_array_equal(many.labels, net.predict(pixels[600:800]))
+    assert_array_equal(many.opposing_indices[:40], few.opposing_indices)
+    close(many.scores[:40], few.scores)
+
+
+class Bagged(nn.Module):
+    """An embedding and a dense layer, whose factors are small, and a convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.emb, self.conv = nn.Embedding(900, 8), nn.Conv1d(8, 6, 3, padding=1)
+        self.head = nn.Sequential(nn.Linear(6, 50), nn.Tanh(), nn.Linear(50, 3))
+
+    def forward(self, ids):
+        mask = (ids > 0)[:, None]
+        return self.head((self.conv(self.emb(ids).mT * mask) * mask).mean(2))
+
+
+@pytest.mark.parametrize("Explainer", [InfluenceExplainer, TracInExplainer])
+def test_kept_factors_give_the_scores_without_noise(Explainer, rows_run):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(1, 900, (220, 9)) * (
+        np.arange(9) < rng.integers(1, 10, (220, 1))
+    )
+    labels = ids[:200, 0] % 3
+    torch.manual_seed(0)
+    net = train(
+        Bagged(), ids[:200], labels, callbacks=[RecordCheckpoints(2)], max_epochs=2
+    )
+    explainer = pickle.loads(
+        pickle.dumps(Explainer(net, index=True).fit(ids[:200], labels))
+    )
+    check_against_transform(explainer, ids[200:], least_recall=1)
+    rows_run.clear()
+    explainer.explain(ids[200:201])
+    assert sum(rows_run) <= 30
+
+
+def test_an_understated_error_is_measured_on_the_first_round(net, monkeypatch):
+    monkeypatch.setattr(sketch, "_BUDGETS", [211])
+    explainer = TracInExplainer(net).fit(X, y)
+    explainer._engine.index._buckets.noise[:] /= 10
+    check_against_transform(explainer, queries, least_recall=0.95)
+
+
+def test_an_index_of_other_layers_is_built_again(net):
+    state = InfluenceExplainer(net).fit(X, y).__getstate__()
+    saved = state["_precomputed"]
+    saved["layers"].reverse(), saved["whiteners"][0].reverse()
+    loaded = object.__new__(InfluenceExplainer)
+    loaded.__setstate__(copy.deepcopy(state))
+    check_against_transform(loaded, queries)
 
 
 def test_an_exact_curvature_with_weights_and_held_out_rows():
@@ -143,7 +203,9 @@ def test_workers_build_the_same_index(net, backend, capsys):
     with joblib.parallel_config(backend):
         explainer = InfluenceExplainer(net, n_jobs=2, batch_size=50, verbose=1)
         found = explainer.fit(X, y).explain(queries)
-    assert "index: 100%" in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert "curvature: 100%" in shown
+    assert "index: 100%" in shown
     assert_array_equal(found.indices, expected.indices)
 
 

@@ -132,8 +132,10 @@ def through_grad(self, batch):
 
 @pytest.mark.parametrize("step", [sharpness_aware, through_grad])
 def test_a_step_that_cannot_be_read_is_refused(step):
+    net = trained(train_step=step)
     with pytest.raises(ValueError, match=r"Net\.train_step is overridden.*get_loss"):
-        tracin(trained(train_step=step))
+        tracin(net)
+    assert RepresenterExplainer(net).fit_transform(X, y).any()  # which needs no loss
 
 
 @pytest.mark.parametrize(

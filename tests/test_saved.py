@@ -86,6 +86,13 @@ def test_fitted_values_and_scores_are_kept(case):
                 np.testing.assert_array_equal(getattr(explainer, name), value)
 
 
+@pytest.mark.parametrize("file", [file for file in FILES if "index" in file.stem])
+def test_a_saved_index_finds_the_same_rows(file):
+    case = load(file)
+    why = case["explainer"].explain(case["queries"])
+    np.testing.assert_array_equal(why.indices, case["fields"]["indices"])
+
+
 def test_results_are_whole(case):
     why = case["result"]
     for name, value in case["fields"].items():

@@ -63,6 +63,17 @@ def test_a_regressor():
     )
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"criterion": nn.MultiMarginLoss}, {"criterion": F.smooth_l1_loss}],
+)
+def test_a_saved_net_names_only_what_is_public(options):
+    saved = pickle.dumps(net := skxai.wrap(mlp(6, 3), **options))
+    assert b"skxai.wrapped" in saved
+    assert b"skxai._" not in saved
+    assert_array_equal(pickle.loads(saved).predict(X), net.predict(X))
+
+
 def test_several_labels():
     module, labels = mlp(6, 4, 3), (X[:, :3] > 0).astype(np.float32)
     net = skxai.wrap(module, criterion=nn.BCEWithLogitsLoss)
@@ -157,6 +168,7 @@ def test_a_text_pipeline(kind):
     explainer = TracInExplainer(model, batch_size=5).fit(pd.Series(messages), labels)
     close(explainer.transform(messages, labels), G @ G.T)
     close(pickle.loads(pickle.dumps(explainer)).transform(messages, labels), G @ G.T)
+    assert b"skxai._" not in pickle.dumps(explainer)
     table = (
         InfluenceExplainer(model)
         .fit(messages, labels)
@@ -194,6 +206,7 @@ def test_an_image_pipeline_takes_pictures_of_any_size():
             pipe.model, pixels, labels, lambda o, y: F.cross_entropy(o.logits, y)
         ),
     )
+    assert b"skxai._" not in pickle.dumps([explainer, model[0].transform(pictures)])
     why = explainer.explain(pictures[:2])
     assert (
         len(why.plot().figure.findobj(lambda artist: hasattr(artist, "set_data"))) > 2

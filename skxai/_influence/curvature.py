@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._models.layers import Flat, Network, Outer, prefers_factors
+from .._models.layers import Flat, Network, Outer, Probe, prefers_factors
 from .._utils.arrays import (
     beside,
     concat,
@@ -24,8 +24,6 @@ from .cholesky import check_exact_size, inverse_factor
 from .gradients import TrainingGradients, with_rows
 from .iterative import SolverOptions, solve_iteratively
 
-#: One layer's part of some queries' gradients, times an inverse curvature.
-Probe: TypeAlias = Outer | Flat
 #: Matrices or diagonals for a layer's inputs and deltas. None is the identity.
 Sides: TypeAlias = tuple[DeviceArray | None, DeviceArray | None]
 
@@ -45,17 +43,14 @@ _UNFACTORED_STIFFNESS = 10
 class Curvature:
     """The identity, as TracIn has it. Subclasses stand for the Hessian.
 
-    The inverse is W C Wᵀ, with W a Kronecker product for each layer.
+    Where there are `whiteners`, the inverse is W Wᵀ, with W a Kronecker product for
+    each layer.
     """
 
     def __init__(self, network: Network) -> None:
         self._network = network
         #: The two factors of each layer's W.
         self.whiteners: list[Sides] = [(None, None)] * len(network.shapes)
-
-    def coupled(self, blocks: Iterable[Outer]) -> Iterable[Outer]:
-        """Multiply gradients by C, which is the identity unless W is."""
-        return blocks
 
     def precondition(self, blocks: Iterable[Outer]) -> Iterable[Probe]:
         """Multiply gradients by the inverse."""
@@ -113,7 +108,7 @@ class Kronecker(Curvature):
             trained = np.flatnonzero(training.weights)
             training = training.take(trained[spaced(len(trained), _FACTOR_ROWS)])
         moments: list[list[DeviceArray]] = [[0, 0] for _ in network.shapes]
-        for batch in training:
+        for batch in training.shown("curvature"):
             weights = training.weights[batch.rows] / training.weights.sum()
             if self._is_classifier:  # only the rows that it is unsure of curve its loss
                 weights = weights * np.sqrt(batch.forces)
@@ -197,7 +192,7 @@ class GaussNewton(Curvature):
         n_roots = model.n_outputs * (len(model.classes) if model.is_classifier else 1)
         n_fitting = rows_that_fit(8 * n_roots * sum(map(sum, network.shapes)))
         if not is_exact and training.is_held and len(training.targets) <= n_fitting:
-            self._held = list(self._roots())
+            self._held = list(self._roots(is_first=True))
 
         matrix = self._matrix() if is_exact else None
         diagonal = self._mean_diagonal() if matrix is None else matrix.diagonal()
@@ -214,14 +209,14 @@ class GaussNewton(Curvature):
 
     def _matrix(self) -> DeviceArray:
         matrix: DeviceArray = 0
-        for flat in map(_concatenated, self._roots()):
+        for flat in map(_concatenated, self._roots(is_first=True)):
             matrix += flat.T @ flat
         return matrix
 
     def _mean_diagonal(self) -> DeviceArray:
         """Return the diagonal, averaged within each layer."""
         traces: list[DeviceArray] = [0] * len(self._layers)
-        for blocks in self._roots():
+        for blocks in self._roots(is_first=True):
             for i, block in enumerate(blocks):
                 traces[i] += widened(block.paired_products(block)).sum()[None]
         sizes = (layer.stop - layer.start for layer in self._layers)
@@ -231,13 +226,14 @@ class GaussNewton(Curvature):
     def query_size(self) -> int:
         return 10 * len(self._ridge)
 
-    def _roots(self) -> Iterator[list[Outer]]:
+    def _roots(self, *, is_first: bool = False) -> Iterator[list[Outer]]:
         """Yield the columns of J_iᵀ L_i for each batch of rows."""
         if self._held is not None:
             yield from self._held
             return
         training = self._training
-        for rows, run in with_rows(training.network, training.inputs):
+        progress = "curvature" if is_first and training.verbose else None
+        for rows, run in with_rows(training.network, training.inputs, progress):
             scale = np.sqrt(training.weights[rows])[:, None]
             for seed in run.loss_roots(training.targets[rows]):
                 yield list(run.blocks(seed * scale))
@@ -258,9 +254,6 @@ class GaussNewton(Curvature):
         return solve_iteratively(
             self._product, lambda V: V / self._diagonal[:, None], flat.T, self._options
         ).T
-
-    def coupled(self, blocks: Iterable[Outer]) -> Iterable[Outer]:
-        return [Outer.of_vectors(probe.values) for probe in self.precondition(blocks)]
 
     def precondition(self, blocks: Iterable[Outer]) -> list[Flat]:
         solved = self._solve(_concatenated(blocks))

@@ -1,28 +1,36 @@
 """The gradients of a network's training rows and queries."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit
+from tqdm.auto import tqdm
 
 from .._models.layers import Network, Outer, Pass, joined
 from .._models.links import log_odds, log_odds_gradient
 from .._models.training import Training
 from .._utils.blocks import rows_that_fit
-from .._utils.rows import stack, take
+from .._utils.rows import n_rows, stack, take
 from .._utils.typing import Array, Rows
 
 # Near a probability of 1, a loss's slope that is smaller is rounding error.
 _SMALLEST_FORCE = 1e-12
 
 
-def with_rows(network: Network, inputs: Rows) -> Iterator[tuple[slice, Pass]]:
-    """Yield each batch's forward pass with its positions."""
+def with_rows(
+    network: Network, inputs: Rows, progress: str | None = None
+) -> Iterator[tuple[slice, Pass]]:
+    """Yield each batch's forward pass with its positions, under any `progress` bar."""
     start = 0
-    for run in network.passes(inputs):
-        yield slice(start, start := start + len(run.outputs)), run
+    bar = tqdm(desc=progress, total=n_rows(inputs), unit="row") if progress else None
+    with nullcontext() if bar is None else bar:
+        for run in network.passes(inputs):
+            yield slice(start, start := start + len(run.outputs)), run
+            if bar is not None:
+                bar.update(len(run.outputs))
 
 
 def margin_seed(run: Pass, targets: Array) -> Array:
@@ -72,10 +80,15 @@ class Batch(NamedTuple):
 
 
 def batches(
-    network: Network, inputs: Rows, targets: Array | None, *, on_loss: bool
+    network: Network,
+    inputs: Rows,
+    targets: Array | None,
+    *,
+    on_loss: bool,
+    progress: str | None = None,
 ) -> Iterator[Batch]:
     """Yield the gradients of minus the loss, or of the margin, at any `targets`."""
-    for rows, run in with_rows(network, inputs):
+    for rows, run in with_rows(network, inputs, progress):
         own = run.predicted() if targets is None else targets[rows]
         if on_loss:
             seed, forces = row_forces(run, own)
@@ -88,22 +101,28 @@ class TrainingGradients:
     """The training rows' gradients: held if their factors are small, else streamed."""
 
     def __init__(
-        self, network: Network, inputs: Rows, targets: Array, weights: Array
+        self,
+        network: Network,
+        inputs: Rows,
+        targets: Array,
+        weights: Array,
+        verbose: int = 0,
     ) -> None:
         self.network, self.inputs = network, inputs
-        self.targets, self.weights = targets, weights
+        self.targets, self.weights, self.verbose = targets, weights, verbose
         self._held: list[Batch] | None = None
 
     @classmethod
-    def of(cls, network: Network, training: Training) -> Self:
+    def of(cls, network: Network, training: Training, verbose: int = 0) -> Self:
         """Take the gradients of the training loss, over all the outputs."""
         gradients = cls(
-            network, training.inputs, training.loss_targets, training.weights
+            network, training.inputs, training.loss_targets, training.weights, verbose
         )
         row_bytes = 8 * sum(map(sum, network.shapes))
         is_small = len(training.targets) <= rows_that_fit(row_bytes)
         if is_small and max(network.positions) == 1:
-            held = (batch._replace(blocks=list(batch.blocks)) for batch in gradients)
+            streamed = gradients.shown("gradients")
+            held = (batch._replace(blocks=list(batch.blocks)) for batch in streamed)
             groups = groupby(held, lambda batch: batch.rows.start // 2048)
             gradients._held = [_merged(list(group)) for _, group in groups]
         return gradients
@@ -120,12 +139,20 @@ class TrainingGradients:
             take(self.inputs, rows),
             self.targets[rows],
             self.weights[rows],
+            self.verbose,
+        )
+
+    def shown(self, title: str | None) -> Iterator[Batch]:
+        """Yield the batches. If `verbose`, a pass has a progress bar of this title."""
+        if self._held is not None:
+            return iter(self._held)
+        progress = title if self.verbose else None
+        return batches(
+            self.network, self.inputs, self.targets, on_loss=True, progress=progress
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._held is not None:
-            return iter(self._held)
-        return batches(self.network, self.inputs, self.targets, on_loss=True)
+        return self.shown(None)
 
 
 def _merged(group: list[Batch]) -> Batch:

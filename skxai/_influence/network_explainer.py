@@ -1,14 +1,17 @@
 """What influence and TracIn share for networks: their terms, and their index."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from scipy import sparse
 
 from .._models import Model
 from .._models.layers import LayerChoice, Network
 from .._models.training import Training
 from .._utils.parallel import map_blocks
+from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import StrOptions
 from .._utils.typing import Array, Rows
 from .base import RetrainingExplainer
@@ -17,13 +20,13 @@ from .engine import RANKING_ONLY, Engine
 from .gradients import TrainingGradients
 from .index import Index
 from .iterative import SolverOptions
-from .networks import NetworkEngine
+from .networks import NetworkEngine, described
 from .terms import Term
 
 _AUTO_EXACT_PARAMETERS = 2000
 # With fewer rows, a shortlist would be a large share of them.
 _MIN_INDEXED_ROWS = 512
-_INDEX_BLOCK_ROWS = 256
+_INDEX_BLOCK_ROWS, _MIN_SORTED = 256, 128
 
 
 class NetworkExplainer(RetrainingExplainer):
@@ -48,10 +51,13 @@ class NetworkExplainer(RetrainingExplainer):
     ) -> NetworkEngine:
         """Sum weighted `nets`, under a curvature if there are `options` for one."""
         saved, terms = vars(self).get("_precomputed", {}), []
-        whiteners = iter(saved.get("whiteners", ()))
-        for net, own, weight in nets:
-            gradients = TrainingGradients.of(self._network(net, own, self.layers), own)
-            curvature = _curvature(gradients, options, next(whiteners, None))
+        for i, (net, own, weight) in enumerate(nets):
+            network = self._network(net, own, self.layers)
+            if saved.get("layers") != described(network):
+                saved = {}  # as another release of the net's library may build it
+            gradients = TrainingGradients.of(network, own, self.verbose)
+            whiteners = saved["whiteners"][i] if saved.get("whiteners") else None
+            curvature = _curvature(gradients, options, whiteners)
             terms.append(Term(gradients, curvature, weight, target == "loss"))
         engine = NetworkEngine(model, training, terms, "gradient dot product")
         if options is not None:
@@ -108,21 +114,29 @@ class NetworkExplainer(RetrainingExplainer):
         if (engine := self._indexed) is None:
             return super()._rank(inputs, targets)
         self._check_targets(targets)
+        size = engine.shortlist_size  # `batch_size` is the net's alone
+        order = np.arange(n_rows(inputs))
+        if len(order) > _MIN_SORTED:  # those of a class shortlist the same rows
+            targets = self._model.predict(inputs) if targets is None else targets
+            order = np.argsort(targets, kind="stable")
         blocks = map_blocks(
-            self._top_rows,
-            inputs,
-            targets,
-            size=engine.shortlist_size,  # `batch_size` is the net's alone
+            partial(self._top_rows, inputs, targets),
+            order,
+            size=size,
             n_jobs=self.n_jobs,
             prefer=None,
             progress="explain" if self.verbose else None,
         )
-        return self._joined(list(blocks))
+        fields = self._joined(list(blocks))
+        return {name: values[np.argsort(order)] for name, values in fields.items()}
 
-    def _top_rows(self, inputs: Rows, targets: Array | None) -> dict[str, Array]:
+    def _top_rows(
+        self, inputs: Rows, targets: Array | None, rows: Array
+    ) -> dict[str, Array]:
         assert self._indexed is not None
         k = min(self.top_k, self._n_features_out)
-        return self._indexed.top_rows(inputs, targets, k)
+        own = None if targets is None else targets[rows]
+        return self._indexed.top_rows(take(inputs, rows), own, k)
 
     def _dump(self) -> dict[str, Any]:
         state = super()._dump()

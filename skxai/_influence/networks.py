@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import log_expit, softmax
 
 from .._models import Model
+from .._models.layers import Network
 from .._models.links import log_odds, misfits, per_class
 from .._models.training import Training
 from .._utils.arrays import to_host
@@ -39,7 +40,7 @@ class NetworkEngine(Engine):
             raise ValueError("The copies of the net must all have the same layers.")
         self.layers, self.doubt = network.names, network.doubt
         term_bytes = network.dtype.itemsize * terms[0].curvature.query_size
-        self.query_bytes = (len(terms) + 1) * term_bytes  # one is copied to be joined
+        self.query_bytes = (len(terms) + 1) * term_bytes  # a batch is held twice
 
     def precomputed(self) -> dict[str, Any]:
         """Return the index and the curvature that it was built under, as arrays."""
@@ -50,7 +51,8 @@ class NetworkEngine(Engine):
             for term in self.terms
             if isinstance(term.curvature, Kronecker)
         ]
-        return {"index": self.index.arrays(), "whiteners": whiteners}
+        layers = described(self._network)
+        return {"layers": layers, "index": self.index.state(), "whiteners": whiteners}
 
     def _queries(
         self, inputs: Rows, targets: Array | None, sketches: Iterable[Sketch | None]
@@ -125,8 +127,9 @@ class NetworkEngine(Engine):
         return np.sum([join_blocks(tiles, n, axis=1) for tiles in each], axis=0)
 
     def find_fault(self, model: Model) -> str:
-        if self._network.model is not model:
-            return ""  # a checkpoint or a copy has outputs of its own
+        # A checkpoint or a copy has outputs of its own.
+        if self._network.fault or self._network.model is not model:
+            return self._network.fault
         method = model.methods[-1]
         found = self.respond(self.outputs(model.probe), method)
         return model.compare(found, model.respond(model.probe, method), method)
@@ -166,6 +169,12 @@ class NetworkEngine(Engine):
                 ]
             )
         return np.sum(terms, axis=0)
+
+
+def described(network: Network) -> list[tuple[str, int, int]]:
+    """List the layers, on whose order and shapes a saved index rests."""
+    pairs = zip(network.names, network.shapes, strict=True)
+    return [(name, *shape) for name, shape in pairs]
 
 
 def _added(first: Iterator[Array], second: Iterator[Array]) -> Iterator[Array]:

@@ -14,17 +14,26 @@ from .._models.layers import Network
 from .._models.links import log_odds
 from .._models.losses import Loss, Softmax, Squared
 from .._models.training import Training
-from .._utils.blocks import Buffers, tiles
-from .._utils.rows import stack
+from .._utils.blocks import Buffers, runs, tiles
+from .._utils.parallel import with_progress
+from .._utils.rows import n_rows, stack, take
 from .._utils.sklearn_private import Interval, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .base import RetrainingExplainer
 from .engine import Engine
 
+_BLOCK_ROWS = 1024
 
-def _last_layer(net: Network, inputs: Rows) -> tuple[Matrix, Array, bool]:
+
+def _last_layer(
+    net: Network, inputs: Rows, verbose: int = 0
+) -> tuple[Matrix, Array, bool]:
     """Return what `Network.last_layer` does, with a last input of 1 for any bias."""
-    features, outputs, has_bias = net.last_layer(inputs)
+    blocks = with_progress(runs(n_rows(inputs), _BLOCK_ROWS), "features", verbose)
+    *parts, biases = zip(
+        *(net.last_layer(take(inputs, b)) for b in blocks), strict=True
+    )
+    (features, outputs), has_bias = map(stack, parts), biases[0]
     ones = np.ones((len(outputs), int(has_bias)))
     return stack([features, ones], axis=1).astype(np.float64), outputs, has_bias
 
@@ -69,7 +78,12 @@ class RepresenterEngine(Engine):
     is_additive = True
 
     def __init__(
-        self, net: Network, training: Training, alpha: float, start: Array | None
+        self,
+        net: Network,
+        training: Training,
+        alpha: float,
+        start: Array | None,
+        verbose: int,
     ) -> None:
         targets, weights = training.targets, training.weights
         self._net, self._is_classifier = net, net.model.is_classifier
@@ -80,7 +94,7 @@ class RepresenterEngine(Engine):
         self.units = (
             f"share of the refitted {'logit' if self._is_classifier else 'prediction'}"
         )
-        X, outputs, self.has_bias = _last_layer(net, training.inputs)
+        X, outputs, self.has_bias = _last_layer(net, training.inputs, verbose)
         loss, labels = (
             (Softmax(), np.exp(outputs))
             if self._is_classifier
@@ -254,7 +268,7 @@ class RepresenterExplainer(RetrainingExplainer):
         start = None
         if hasattr(self, "coef_"):  # on loading, they are already the optimum
             start = np.vstack([self.coef_.T, self.intercept_])
-        engine = RepresenterEngine(net, training, self.alpha, start)
+        engine = RepresenterEngine(net, training, self.alpha, start, self.verbose)
         width = len(engine.coef) - engine.has_bias
         self.coef_ = engine.coef[:width].T
         self.intercept_ = engine.coef[width:].sum(axis=0)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._models.layers import Flat, Outer, joined
-from .._utils.arrays import beside, concat, to_host
+from .._models.layers import Flat, Outer, Probe, joined, prefers_factors
+from .._utils.arrays import beside, concat, empty, to_host
 from .._utils.blocks import runs
-from .._utils.rows import stack
+from .._utils.rows import n_rows, stack
 from .._utils.typing import Array, DeviceArray, Rows
-from .curvature import Curvature, Probe
+from .curvature import Curvature
 from .gradients import (
     TrainingGradients,
     batches,
@@ -21,10 +21,10 @@ from .gradients import (
     row_forces,
     with_rows,
 )
-from .sketch import Sketch
+from .sketch import Sketch, Summaries
 
 # Rows that are scored together against every query that shortlisted any of them.
-_ROWS_TOGETHER = 16
+_ROWS_TOGETHER = 64
 
 
 class Queries(NamedTuple):
@@ -33,7 +33,7 @@ class Queries(NamedTuple):
     targets: Array
     probes: list[Probe]
     forces: Array
-    sketches: DeviceArray | None
+    summaries: Summaries | None
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,25 @@ class Term:
         self, inputs: Rows, targets: Array | None, sketch: Sketch | None = None
     ) -> Queries:
         """Return the queries' gradients, at the predicted targets by default."""
-        found, sketches = [], []
-        network, curvature = self.training.network, self.curvature
+        network, found, summaries = self.training.network, [], []
+        layers = [
+            _Layer(n_rows(inputs), prefers_factors(*shape, positions))
+            for shape, positions in zip(network.shapes, network.positions, strict=True)
+        ]
         for batch in batches(network, inputs, targets, on_loss=self.on_loss):
-            blocks = batch.blocks
+            blocks = batch.blocks if sketch is None else list(batch.blocks)
+            pairs = zip(layers, self.curvature.precondition(blocks), strict=True)
+            probes = [layer.add(batch.rows, probe) for layer, probe in pairs]
             if sketch is not None:
-                blocks = list(blocks)
-                sketches.append(sketch(curvature.coupled(blocks), len(batch.forces)))
-            probes = list(map(_compact, curvature.precondition(blocks)))
-            found.append((batch.targets, probes, batch.forces))
-        explained, by_batch, forces = zip(*found, strict=True)
-        layers = list(map(_join, zip(*by_batch, strict=True)))
-        sketched = concat(sketches) if sketches else None
-        return Queries(stack(explained), layers, stack(forces), sketched)
+                summaries.append(sketch(blocks, len(batch.forces), probes))
+            found.append((batch.targets, batch.forces))
+        explained, forces = map(stack, zip(*found, strict=True))
+        probes = [layer.whole() for layer in layers]
+        if sketch is None:
+            return Queries(explained, probes, forces, None)
+        buckets, factors = zip(*summaries, strict=True)
+        whole = Summaries(concat(buckets), [*map(joined, zip(*factors, strict=True))])
+        return Queries(explained, probes, forces, whole)
 
     def pooled(self, inputs: Rows, classes: range, pooling: Array) -> Queries:
         """Sum the gradients of the queries' margins, by (classes, sums, queries)."""
@@ -83,7 +89,9 @@ class Term:
             Outer.of_matrices(concat(total).reshape(n_sums, *shape))
             for total, shape in zip(totals, network.shapes, strict=True)
         ]
-        probes = list(map(_compact, self.curvature.precondition(blocks)))
+        probes: list[Probe] = [
+            Flat(probe.flatten()) for probe in self.curvature.precondition(blocks)
+        ]
         return Queries(np.zeros(n_sums), probes, np.ones(n_sums), None)
 
     def row_weights(self, rows: slice | Array, forces: Array) -> Array:
@@ -105,8 +113,11 @@ class Term:
         distinct, which, counts = np.unique(
             rows, return_inverse=True, return_counts=True
         )
-        # Rows that many queries ask for come together, and share one matrix product.
-        by_demand = np.argsort(-counts, kind="stable")
+        # Rows that the same classes of queries ask for share a matrix product.
+        lowest, highest = np.full((2, len(distinct)), np.nan)
+        np.fmin.at(lowest, which, queries.targets[asking])
+        np.fmax.at(highest, which, queries.targets[asking])
+        by_demand = np.lexsort((-counts, lowest, highest))
         distinct, which = distinct[by_demand], np.argsort(by_demand)[which]
         pairs = np.argsort(which, kind="stable")
         starts = np.append(0, counts[by_demand].cumsum())
@@ -114,8 +125,7 @@ class Term:
         for batch in self.training.take(distinct):
             blocks, first = list(batch.blocks), batch.rows.start
             weights = self.row_weights(distinct[batch.rows], batch.forces)
-            is_few = len(queries.targets) <= _ROWS_TOGETHER
-            for run in runs(len(weights), len(weights) if is_few else _ROWS_TOGETHER):
+            for run in runs(len(weights), _ROWS_TOGETHER):
                 own = pairs[starts[first + run.start] : starts[first + run.stop]]
                 columns = which[own] - first
                 scores[own] = weights[columns] * _chosen_products(
@@ -155,21 +165,32 @@ def _chosen_products(
     queries: Queries, blocks: Sequence[Outer], asking: Array, columns: Array
 ) -> Array:
     """Return some entries of the (queries, rows) dot products."""
-    probes, (needed, lines) = queries.probes, np.unique(asking, return_inverse=True)
-    if 3 * len(needed) < len(queries.targets):  # or copying costs more than it saves
-        probes, asking = [probe.take(needed) for probe in probes], lines
-    products = _products(probes, blocks)
-    return to_host(products[beside(products, asking), beside(products, columns)])
+    needed, lines = np.unique(asking, return_inverse=True)
+    chosen: slice | Array = needed
+    if 3 * len(needed) > needed[-1] - needed[0]:  # a copy would cost more than it saves
+        chosen, lines = slice(needed[0], needed[-1] + 1), asking - needed[0]
+    products = _products([probe.take(chosen) for probe in queries.probes], blocks)
+    return to_host(products[beside(products, lines), beside(products, columns)])
 
 
-def _compact(probe: Probe) -> Probe:
-    is_loose = isinstance(probe, Outer) and not probe.is_compact
-    return Flat(probe.flatten()) if is_loose else probe
+class _Layer:
+    """Gathers one layer's probes from batches of queries."""
 
+    def __init__(self, n_queries: int, is_factored: bool) -> None:
+        self._n_queries, self._is_factored = n_queries, is_factored
+        self._blocks: list[Outer] = []
+        self._values: DeviceArray | None = None
 
-def _join(probes: Sequence[Probe]) -> Probe:
-    """Join batches of queries, as factors if they all have them."""
-    factored = [probe for probe in probes if isinstance(probe, Outer)]
-    if len(factored) == len(probes):
-        return joined(factored)
-    return Flat(concat([probe.flatten() for probe in probes]))
+    def add(self, rows: slice, probe: Probe) -> Probe:
+        """Keep a batch, and return it in the form that is kept."""
+        if self._is_factored and isinstance(probe, Outer):
+            self._blocks.append(probe)
+            return probe
+        flat = probe.flatten()
+        if self._values is None:  # as joining the batches would hold them twice
+            self._values = empty(flat, self._n_queries, flat.shape[1])
+        self._values[rows] = flat
+        return Flat(flat)
+
+    def whole(self) -> Probe:
+        return joined(self._blocks) if self._blocks else Flat(self._values)

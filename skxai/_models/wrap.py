@@ -1,5 +1,6 @@
 """Estimators around models that do not follow scikit-learn's interface."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -51,12 +52,12 @@ def wrap(model: Any, *, criterion: Any = None, classes: Rows = None) -> Estimato
     array([0, 1])
     """
     if is_instance(model, "torch.nn.Module"):
-        require("skorch", extra="torch")
+        _import_net_classes()
         from .torch.wrapping import wrap_module
 
         return wrap_module(model, criterion, classes)
     if is_transformers_pipeline(model):
-        require("skorch", extra="torch")
+        _import_net_classes()
         from .torch.huggingface import wrap_pipeline
 
         return wrap_pipeline(model, criterion, classes)
@@ -65,6 +66,11 @@ def wrap(model: Any, *, criterion: Any = None, classes: Rows = None) -> Estimato
             "criterion is for torch modules. A booster knows its own loss."
         )
     return _wrap_booster(model, classes)
+
+
+def _import_net_classes() -> None:
+    require("skorch", extra="torch")
+    import_module("skxai.wrapped")  # or cloudpickle would send the classes by value
 
 
 def _wrap_booster(model: Any, classes: Rows) -> Estimator:

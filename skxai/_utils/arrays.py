@@ -34,6 +34,11 @@ def zeros(x: DeviceArray, *shape: int) -> DeviceArray:
     return namespace(x).zeros(shape, dtype=x.dtype, device=_device(x))
 
 
+def empty(x: DeviceArray, *shape: int) -> DeviceArray:
+    """Return an array of junk of the type of `x`, on its device."""
+    return namespace(x).empty(shape, dtype=x.dtype, device=_device(x))
+
+
 def eye(x: DeviceArray, size: int) -> DeviceArray:
     """Return an identity matrix of the type of `x`, on its device."""
     return namespace(x).eye(size, dtype=x.dtype, device=_device(x))

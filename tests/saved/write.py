@@ -38,6 +38,7 @@ rng = np.random.default_rng(0)
 weights, images = rng.uniform(0.5, 2, 48), rng.random((48, 12, 12, 1), np.float32)
 codes = np.column_stack([y + rng.integers(3, size=48), rng.integers(9, size=48)])
 frame = pd.DataFrame({"age": X[:, 0], "town": pd.Categorical(codes[:, 0].astype(str))})
+series = images.reshape(48, 6, 24)
 names = np.array(["no", "maybe", "yes"])[y]
 
 
@@ -82,6 +83,18 @@ def explainers():
     yield "influence_encoded", influence(encoded), codes, rare
     recorded = net(callbacks=[RecordCheckpoints(2)])
     yield "tracin", skxai.TracInExplainer(recorded), X32, y
+    torch.manual_seed(0)
+    layers = nn.Conv1d(6, 160, 1), nn.Tanh(), nn.Conv1d(160, 32, 1), nn.Flatten()
+    wide = nn.Sequential(*layers, nn.Linear(32 * 24, 3))  # sketched, but for its head
+    wrapped = skxai.wrap(wide, classes=["no", "maybe", "yes"])
+    yield "tracin_index", skxai.TracInExplainer(wrapped, index=True), series, names
+    own_loss = skxai.wrap(nn.Linear(6, 1), criterion=nn.functional.smooth_l1_loss)
+    yield (
+        "influence_wrapped",
+        influence(own_loss, solver="kfac", index=True),
+        X32,
+        X32[:, 0],
+    )
     yield "representer", skxai.RepresenterExplainer(classifier), X32, y
     for method in "auto", "mmd", "graph":
         yield f"prototypes_{method}", skxai.PrototypeSelector(4, method=method), X, y

@@ -1,7 +1,7 @@
 """Per-row gradients of a network's parameters, layer by layer and factored."""
 
 from .base import LayerChoice, Network, Pass
-from .blocks import Flat, Outer, joined, prefers_factors
+from .blocks import Flat, Outer, Probe, joined, prefers_factors
 
 __all__ = [
     "Flat",
@@ -9,6 +9,7 @@ __all__ = [
     "Network",
     "Outer",
     "Pass",
+    "Probe",
     "joined",
     "prefers_factors",
 ]

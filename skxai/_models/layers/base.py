@@ -57,8 +57,9 @@ class Network(Protocol):
     shapes: list[tuple[int, int]]
     #: For each layer, the outer products in a typical row's gradient.
     positions: list[int]
-    #: Any reason to distrust the gradients.
+    #: Any reason to distrust the gradients, and any to refuse those of the loss.
     doubt: str
+    fault: str
 
     def asarray(self, values: Array) -> DeviceArray:
         """Return an array in the network's library and on its device, to be read."""

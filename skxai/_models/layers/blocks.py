@@ -6,12 +6,13 @@ The arithmetic is the same for NumPy and for torch, and stays on the factors' de
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import matmul
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 from scipy import sparse
 
 from ..._kernels import inner
-from ..._utils.arrays import concat, eye, namespace, row_dots, zeros
+from ..._utils.arrays import beside, concat, eye, namespace, row_dots, zeros
 from ..._utils.blocks import runs
 from ..._utils.typing import Array, DeviceArray
 
@@ -114,6 +115,25 @@ class Outer:
     def flat_deltas(self) -> DeviceArray:
         """The deltas as a (rows * positions, width) array."""
         return self.deltas.reshape(-1, self.shape[1])
+
+    @property
+    def active(self) -> DeviceArray:
+        """A (rows, positions) mask of those that have a gradient, and of the first."""
+        mask = namespace(self.deltas).any(self.deltas != 0, axis=2)
+        mask[:, 0] = True
+        return mask
+
+    def unpadded(self) -> Self:
+        """Move the positions that have a gradient to the front, and drop the rest."""
+        xp = namespace(self.deltas)
+        if self.positions == 1:
+            return replace(self, inputs=self.inputs_by_row[:, 0])
+        is_idle = xp.astype(xp.all(self.deltas == 0, axis=2), xp.int64)
+        longest = max(self.positions - int(is_idle.sum(axis=1).min()), 1)
+        kept = xp.argsort(is_idle, axis=1, stable=True)[:, :longest]
+        rows = beside(kept, np.arange(len(self))[:, None])
+        inputs = self.inputs_by_row[rows, kept].reshape(-1, self.inputs.shape[1])
+        return replace(self, inputs=inputs, deltas=self.deltas[rows, kept])
 
     def take(self, rows: slice | Array) -> Self:
         """Select rows."""
@@ -277,3 +297,7 @@ class Flat:
     def products(self, other: Outer) -> DeviceArray:
         """Return the dot product of each of these gradients with each of `other`."""
         return other.astype(self.values.dtype).project(self.values)
+
+
+#: One layer's part of some queries' gradients, times an inverse curvature.
+Probe: TypeAlias = Outer | Flat

@@ -26,7 +26,7 @@ class NumpyNetwork:
     decay `alpha` comes with every batch of `batch_size` rows, or else once.
     """
 
-    doubt = ""
+    doubt = fault = ""
 
     def __init__(
         self,

@@ -1,7 +1,4 @@
-"""A transformers pipeline as a scikit-learn Pipeline that ends in a skorch net.
-
-Saved explainers name these classes, so they must stay importable from here.
-"""
+"""A transformers pipeline as a scikit-learn Pipeline that ends in a skorch net."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -18,7 +15,7 @@ from torch.utils.data import Dataset
 from ..._utils.images import find_channel_axis
 from ..._utils.rows import as_rows, is_dataset
 from ..._utils.typing import Array, Rows
-from .wrapping import wrap_module
+from .wrapping import public, wrap_module
 
 
 class _Fixed(TransformerMixin, BaseEstimator):
@@ -31,6 +28,7 @@ class _Fixed(TransformerMixin, BaseEstimator):
         return True
 
 
+@public
 class Tokenize(_Fixed):
     """Turns texts, or dicts of ``"text"`` and ``"text_pair"``, into padded tokens."""
 
@@ -60,6 +58,7 @@ class Tokenize(_Fixed):
         return {name: np.array(values) for name, values in tokens.items()}
 
 
+@public
 class ProcessImages(_Fixed):
     """Turns pictures, their arrays or their paths into pixel values, lazily."""
 
@@ -67,19 +66,22 @@ class ProcessImages(_Fixed):
         self.processor = processor
 
     def transform(self, X: Rows) -> Dataset[Any]:
-        return _PixelValues(as_rows(X), self.processor)
+        return PixelValues(as_rows(X), self.processor)
 
 
-class _PixelValues(Dataset[Any]):
+@public
+class PixelValues(Dataset[Any]):
+    """A Dataset that runs an image processor on each picture as it is read."""
+
     def __init__(self, images: Rows, processor: Any) -> None:
-        self._images = images if is_dataset(images) else _items(images, "image")
-        self._processor = processor
+        self.images = images if is_dataset(images) else _items(images, "image")
+        self.processor = processor
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
-        image, label = self._images[index], np.nan
+        image, label = self.images[index], np.nan
         if isinstance(image, Mapping):
             image, label = (
                 image["image"],
@@ -87,7 +89,7 @@ class _PixelValues(Dataset[Any]):
             )
         elif isinstance(image, tuple):
             image, label = image
-        pixels = self._processor(images=_as_picture(image), return_tensors="pt")
+        pixels = self.processor(images=_as_picture(image), return_tensors="pt")
         return pixels["pixel_values"][0], label
 
 

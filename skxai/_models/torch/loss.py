@@ -1,7 +1,6 @@
 """Each row's own part in the loss that a net was trained on."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from copy import deepcopy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +14,7 @@ from ..copying import replaced
 from .link import nll_of_logits, overrides
 from .loading import fixed_randomness
 from .running import Output
-from .steps import METHODS, Step
+from .steps import METHODS, Step, UnreadableStepError
 from .taps import Tapping
 from .tensors import (
     leaves_behind,
@@ -55,6 +54,8 @@ class RowLoss:
     rerun: frozenset[str] = frozenset()
     #: Rows to take each row's loss with, where the loss of a batch is no plain sum.
     _company: _Arguments | None = None
+    #: Why `get_loss` had to stand for a training step that may do more.
+    fault = ""
     #: The net's training step, where that is the user's.
     _step: Step | None = None
     _reads_output = True
@@ -71,20 +72,29 @@ class RowLoss:
         if self._is_plain:
             return
         if overrides(net, *METHODS):
-            self._step = self._watch_step()
-        with self._step.refusing() if self._step else nullcontext():
             try:
-                self._inspect()
-            except RuntimeError:  # the loss keeps tensors in the net's own precision
-                self._use(model.runner.dtype)
-                self._inspect()
+                self._follow_step()
+                return
+            except UnreadableStepError as error:
+                self.fault, self._step = str(error), None
+                self._use(model.link.dtype)
+        self._inspect_in_any_precision()
 
     @torch.enable_grad()
-    def _watch_step(self) -> Step:
+    def _follow_step(self) -> None:
         (rows, targets), runner = self._probe, self._model.runner
         run = runner.run(runner.batch(rows))
         y = self._labels(targets, run.raw)
-        return Step(self._model.estimator, run.batch.fields, y)
+        self._step = Step(self._model.estimator, run.batch.fields, y)
+        with self._step.refusing():
+            self._inspect_in_any_precision()
+
+    def _inspect_in_any_precision(self) -> None:
+        try:
+            self._inspect()
+        except RuntimeError:  # the loss keeps tensors in the net's own precision
+            self._use(self._model.runner.dtype)
+            self._inspect()
 
     def _use(self, dtype: torch.dtype) -> None:
         net = self._model.estimator

@@ -51,6 +51,7 @@ class TorchNetwork:
         by_label = np.argsort(training.targets, kind="stable")
         rows = by_label[spaced(len(targets), _LOSS_ROWS)]
         self._loss = RowLoss(model, take(inputs, rows), targets[rows])
+        self.fault = self._loss.fault
         self._layers = discover(model, self._loss, inputs, targets, self._wanted)
         if layers is not None:
             self._layers = [x for x in self._layers if _has_role(x, listed(layers))]

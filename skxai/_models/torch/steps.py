@@ -19,6 +19,10 @@ from .tensors import map_tensors, tensors_in
 METHODS = "train_step", "train_step_single"
 
 
+class UnreadableStepError(ValueError):
+    """A training step has no one loss, or cannot be run outside training."""
+
+
 class _Stop(BaseException):
     """Ends a step, past any `except Exception` of the user's."""
 
@@ -75,8 +79,8 @@ class Step:
             )
         self._n_backwards = len(states)
 
-    def _refusal(self, reason: str) -> ValueError:
-        return ValueError(
+    def _refusal(self, reason: str) -> UnreadableStepError:
+        return UnreadableStepError(
             f"{self._name} is overridden, and a row's loss cannot be read from it, as "
             f"{reason}. Put the loss in get_loss and explain a net without that "
             "override, or explain skxai.wrap(net.module_, criterion=loss)."

@@ -1,11 +1,8 @@
-"""Fitted skorch nets around torch modules that were trained some other way.
-
-Saved explainers name these classes, so they must stay importable from here.
-"""
+"""Fitted skorch nets around torch modules that were trained some other way."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +16,8 @@ from ..copying import snapshot
 from .link import Squashing
 from .loading import Pairs
 from .tensors import main_tensor, map_fields
+
+T = TypeVar("T")
 
 _BINARY_LOSSES = nn.BCELoss, nn.BCEWithLogitsLoss
 _CLASS_LOSSES = (
@@ -40,6 +39,13 @@ _PROBLEMS = {
 }
 
 
+def public(cls: type[T]) -> type[T]:
+    """Have saved files name a class where it is exported, not where its code is."""
+    cls.__module__ = "skxai.wrapped"
+    return cls
+
+
+@public
 class FunctionLoss(nn.Module):
     """A loss function as the module that skorch expects."""
 
@@ -113,10 +119,12 @@ def _trimmed(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@public
 class WrappedRegressor(_Wrapped, NeuralNetRegressor):
     """A module that predicts numbers."""
 
 
+@public
 class WrappedClassifier(_Wrapped, NeuralNetClassifier):
     """A module that scores classes."""
 
@@ -130,6 +138,7 @@ class WrappedClassifier(_Wrapped, NeuralNetClassifier):
         return np.asarray(self.classes)[positions] if is_named else positions
 
 
+@public
 class LogitClassifier(WrappedClassifier):
     """One under cross-entropy, whether it ends in logits, a softmax or a sigmoid."""
 
