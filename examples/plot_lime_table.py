@@ -58,12 +58,12 @@ search = GridSearchCV(
 print(pd.Series(search.cv_results_["mean_test_score"], widths, name="deletion gap"))
 
 # %%
-# Each bar is a value's effect, relative to drawing that column from the training data.
+# Each step is a value's effect, relative to drawing that column from the training data.
 
 skxai.explain(search, X[:2]).plot()
 
 # %%
-# The summary has a dot for each row. It is clearest with one class explained for all.
+# The summary has a dot for each row. One label explains that class for all.
 
-skxai.explain(search, X[:120], ["default"] * 120).plot(kind="summary")
+skxai.explain(search, X[:120], "default").plot(kind="summary")
 plt.show()

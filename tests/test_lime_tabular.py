@@ -262,10 +262,14 @@ def test_intercept_and_attributions_are_the_surrogates_own():
     assert why.r2[0] == pytest.approx(1 - error.var() / curved(samples).var())
 
 
-def test_standard_errors_match_the_spread_between_seeds():
-    runs = [explain(curved, X, X[:5], random_state=seed) for seed in range(12)]
-    spread = np.std([why.attribution for why in runs], axis=0).mean()
-    assert 0.5 < np.mean([why.std_error for why in runs]) / spread < 2
+@pytest.mark.parametrize("width", [6, 30])
+def test_standard_errors_match_the_spread_between_seeds(width):
+    rows, _ = blobs(300, n_features=width)
+    runs = [explain(curved, rows, rows[:8], random_state=seed) for seed in range(12)]
+    # Only the two columns that interact have any sampling error.
+    spread = np.var([why.attribution[:, 1:3] for why in runs], axis=0, ddof=1)
+    claimed = np.square([why.std_error[:, 1:3] for why in runs]).mean(axis=0)
+    assert 0.8 < np.sqrt(np.median(claimed / spread)) < 1.6
 
 
 def test_max_features_keeps_the_strongest():
@@ -343,7 +347,7 @@ def test_users_text_stays_text():
     why = explain(lambda rows: rows["n"] + (rows[name] == "b"), frame, frame[:3])
     assert "<script>" not in why._repr_html_()
     assert "&lt;script&gt;" in why._repr_html_()
-    for kind in "bar", "summary":
+    for kind in "waterfall", "bar", "summary":
         ax = why.plot(kind=kind)
         ax.figure.canvas.draw()
         assert any(name in label.get_text() for label in ax.get_yticklabels())
@@ -377,3 +381,55 @@ def test_a_wide_table_and_a_very_rare_value_keep_their_coefficients():
     assert_allclose(
         explain(lambda X: X @ coef, rows, rows[:1]).coef[0], coef, atol=1e-4
     )
+
+
+def test_infinity_is_a_value_for_a_model_that_takes_it():
+    rows = X.copy()
+    rows[::10, 0], rows[5::50, 0] = np.inf, -np.inf
+
+    def effect(rows):
+        return 3.0 * np.isposinf(rows[:, 0]) + np.clip(rows[:, 0], -1, 1)
+
+    why = explain(lambda rows: effect(rows) + rows[:, 1], rows, rows[:6])
+    assert_allclose(
+        why.attribution[:, 0], effect(rows[:6]) - effect(rows).mean(), atol=0.02
+    )
+    assert np.isfinite([why.coef, why.std_error]).all()
+    unseen = explain(lambda rows: effect(rows) + rows[:, 1], X, rows[:1])
+    assert unseen.attribution[0, 0] == pytest.approx(4 - effect(X).mean(), abs=0.02)
+    booster = HistGradientBoostingClassifier(max_iter=5)
+    booster.fit(rows[:200], np.isinf(rows[:200, 0]))
+    assert explain(booster, rows, rows[:1]).attribution[0].argmax() == 0
+
+
+def test_a_waterfall_leads_from_the_intercept_to_the_models_output():
+    model = HistGradientBoostingClassifier(max_iter=10).fit(X, np.where(y, "ok", "no"))
+    why = explain(model, X, X[:1], "no")
+    ax = why.plot(top=3)
+    bars = ax.containers[-1]
+    starts = np.array([bar.get_x() for bar in bars])
+    ends = starts + [bar.get_width() for bar in bars]
+    assert_allclose(starts, [why.intercept[0], *ends[:-1]])
+    assert_allclose(ends[-2:], [why.prediction[0], -model.decision_function(X[:1])[0]])
+    assert_allclose(why.probabilities, model.predict_proba(X[:1])[:, 0])
+    legend = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert legend == ["supports no", "opposes no"]
+
+
+def test_a_summary_keeps_to_one_class():
+    def dots(why, **options):
+        return why.plot(kind="summary", **options).collections[0].get_offsets()[:, 0]
+
+    binary = LogisticRegression().fit(X, y == 1)
+    mixed_classes = explain(binary, X, X[:20])
+    assert len(set(mixed_classes.labels)) == 2
+    expected = dots(explain(binary, X, X[:20], True))
+    assert_allclose(dots(mixed_classes), expected, atol=1e-9)
+    assert_allclose(dots(mixed_classes, label=False), -expected, atol=1e-9)
+
+    model = LogisticRegression().fit(X, y)
+    why, own = explain(model, X, X[:20]), X[:20][model.predict(X[:20]) == 2]
+    assert_allclose(dots(why, label=2), dots(explain(model, X, own)))
+    assert len(dots(why)) == np.bincount(why.labels).max()
+    with pytest.raises(ValueError, match="Pass that class to explain"):
+        why.plot(kind="summary", label=7)

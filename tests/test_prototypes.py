@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from helpers import blobs, convnet, images, people, texts, train
+from lightgbm import LGBMClassifier
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.optimize import minimize
@@ -522,3 +523,19 @@ def test_a_raw_column_beside_components_or_percentages_is_rescaled(unit):
         selector = PrototypeSelector(5).fit(np.hstack([shared, raw * small]))
         spreads = np.hstack([shared, raw * small]).std(axis=0) / selector.scale_
         assert spreads[-1] == pytest.approx(np.median(spreads), rel=0.2)
+
+
+@pytest.mark.parametrize("Selector", [PrototypeSelector, GraphInfluenceSelector])
+@pytest.mark.parametrize("convert", [np.asarray, pd.DataFrame, sparse.csr_matrix])
+def test_infinity_is_a_boosters_most_extreme_value(Selector, convert):
+    rows = X.copy()
+    rows[:20, 0] = np.inf
+    labels = np.isinf(rows[:, 0])
+    model = LGBMClassifier(n_estimators=3, min_child_samples=3, verbose=-1)
+    found = Selector(8, estimator=model).fit(convert(rows), labels)
+    extreme = rows[:1].copy()
+    extreme[0, 0] = rows[20:, 0].max() + np.ptp(rows[20:, 0]) / 10
+    assert_allclose(
+        found.transform(convert(rows[:1])), found.transform(convert(extreme)), atol=0.1
+    )
+    assert found.to_frame()["n_rows"].sum() == len(rows)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._utils.pickling import Storable
 from .._utils.typing import Array, Rows
-from .display import row_names
+from .display import cell, percent, row_names
 from .markup import html_table, html_text, text_table
 
 _MAX_QUERIES_SHOWN = 5
@@ -19,6 +19,8 @@ class QueryResult(Storable, ABC):
 
     labels: Array
     queries: Rows
+    predictions: Array | None = None
+    probabilities: Array | None = None
 
     @abstractmethod
     def _about(self) -> str:
@@ -33,6 +35,21 @@ class QueryResult(Storable, ABC):
 
     def _query_names(self) -> Sequence[Any]:
         return row_names(self.queries) or range(len(self))
+
+    def _outcome(self, query: int, verb: str = "explained") -> tuple[str, str, str]:
+        """Say what is explained, how probable it is, and any other prediction.
+
+        `verb` introduces a label that is not known to be the prediction.
+        """
+        label, probability, other = cell(self.labels[query], 40), "", ""
+        if self.predictions is not None:
+            if (predicted := cell(self.predictions[query], 40)) == label:
+                verb = "predicted"
+            else:
+                other = f"the model predicts {predicted}"
+        if self.probabilities is not None:
+            probability = f"probability {percent(self.probabilities[query])}"
+        return f"{verb} {label}", probability, other
 
     def _chosen(self, queries: int | Sequence[int] | None) -> Array:
         """Return the positions of the queries to show: the first few by default."""

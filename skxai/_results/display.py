@@ -139,6 +139,12 @@ def prediction_name(label: Any, units: str, width: int) -> str:
     return kind * (not isinstance(label, str)) + cell(label, width)
 
 
+def named(kind: str, text: str) -> str:
+    """Turn a bare number such as "3" into "class 3", and leave other text as it is."""
+    is_number = text.lstrip("-").replace(".", "", 1).isdigit()
+    return f"{kind} {text}" if is_number else text
+
+
 def length(text: str) -> int:
     """Measure a line in the characters of a monospaced font, where 語 takes two."""
     return sum(1 + (east_asian_width(c) in "WF") for c in text)

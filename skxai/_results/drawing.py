@@ -1,6 +1,7 @@
 """Drawing groups of rows as images, lines or a table, each within one Axes."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,10 +62,24 @@ def axes(ax: Any, width: float, height: float) -> Any:
     return plt.subplots(figsize=(width, height), layout="constrained")[1]
 
 
-def write(ax: Any, x: float, y: float, text: str, **style: Any) -> None:
-    """Draw text as it is, never as mathematics."""
-    style = {"size": FONT_SIZE, "va": "center"} | style
-    ax.text(x, y, text, parse_math=False, usetex=False, **style)
+def write(
+    ax: Any,
+    x: float,
+    y: float,
+    text: str,
+    room: float | None = None,
+    inches: tuple[float, float] | None = None,
+    **style: Any,
+) -> None:
+    """Draw text as it is, never as mathematics. With `room`, it is a `ScaledText`."""
+    plain = {"parse_math": False, "usetex": False, "clip_on": False}
+    style = {"size": FONT_SIZE, "va": "center"} | plain | style
+    if room is None:
+        ax.text(x, y, text, **style)
+    elif text:
+        from .scaled_text import ScaledText
+
+        ax.add_artist(ScaledText(x, y, text, inches=inches, room=room, **style))
 
 
 def _canvas(
@@ -72,17 +87,9 @@ def _canvas(
 ) -> tuple[Any, Callable[..., None]]:
     """Return Axes laid out in units of `inches`, and a `write` that scales with it."""
     ax = axes(ax, width * inches[0] + 0.1, height * inches[1] + 0.5)
-    from .scaled_text import ScaledText
-
-    def write(x: float, y: float, text: str, room: float, **style: Any) -> None:
-        plain = {"parse_math": False, "usetex": False, "clip_on": False}
-        style = {"size": FONT_SIZE, "va": "center"} | plain | style
-        if text:
-            ax.add_artist(ScaledText(x, y, text, inches=inches, room=room, **style))
-
     ax.set(xlim=(0, width), ylim=(height, 0))
     ax.set_axis_off()
-    return ax, write
+    return ax, partial(write, ax, inches=inches)
 
 
 def draw(
@@ -125,10 +132,9 @@ def _table(parts: Sequence[Rows], view: View) -> dict[str, list[Any]]:
 
 def _caption(line: Line, width: int) -> list[str]:
     # Above a score, a bare number would be taken for another.
-    is_number = line.label.lstrip("-").replace(".", "", 1).isdigit()
     return [
         cell(line.name, width),
-        *wrapped("label " * is_number + line.label, width, 3),
+        *wrapped(display.named("label", line.label), width, 3),
         *wrapped(line.score_text, width, 2),
     ]
 

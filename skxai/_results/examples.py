@@ -148,19 +148,8 @@ class ExampleExplanation(QueryResult):
     def _group(self, query: int, position: int = 0) -> Group:
         """Return the lines of a query, drawn from `position`, and of its rows."""
         query_names, row_names = self._names()
-        label, notes = cell(self.labels[query], 40), []
-        predicted = None if self.predictions is None else self.predictions[query]
-        is_predicted = predicted is not None and cell(predicted, 40) == label
-        if predicted is not None and not is_predicted:
-            notes.append(
-                f"{label} is explained, but the model predicts {cell(predicted, 40)}"
-            )
-        label = f"{'predicted' if is_predicted else self._verb} {label}"
-        probability = ""
-        if self.probabilities is not None:
-            probability = f"probability {display.percent(self.probabilities[query])}"
-        if self.scores[query, 0] <= 0:
-            notes.append(_NO_SUPPORT)
+        label, probability, other = self._outcome(query, self._verb)
+        notes = other, _NO_SUPPORT * bool(self.scores[query, 0] <= 0)
         name = f"query {cell(query_names[query], 20)}"
         lines = [Line(name, label, probability, 0, NEUTRAL, position)] + [
             Line(
@@ -173,7 +162,7 @@ class ExampleExplanation(QueryResult):
             )
             for entry in self._entries(query)
         ]
-        return Group(lines, note="; ".join(notes))
+        return Group(lines, note="; ".join(filter(None, notes)))
 
     def plot(
         self,

@@ -1,5 +1,6 @@
 """The result of explaining predictions by the columns of a table."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from .._utils.optional import require
 from .._utils.rows import take
-from .._utils.tables import column_arrays, is_missing
+from .._utils.tables import column_arrays, column_names
 from .._utils.typing import Array, Rows
 from . import bars
 from .base import QueryResult
-from .display import cell
+from .display import cell, named
+from .drawing import FONT_SIZE
 
 _COLUMNS_PRINTED = 8
 
@@ -38,9 +40,17 @@ class TabularExplanation(QueryResult):
     effective_sample_size : ndarray of shape (n_queries,)
         How many equally weighted samples the weighted ones are worth.
     feature_names : list
-        The columns' names.
+        The names of the columns, or of their groups.
+    feature_of_column : ndarray of shape (n_columns,) or None
+        With `feature_groups`, the feature that each column belongs to.
     labels : ndarray of shape (n_queries,)
         The class, or a regressor's value, that is explained.
+    predictions : ndarray of shape (n_queries,)
+        What the model predicts.
+    probabilities : ndarray of shape (n_queries,) or None
+        The model's probability of each of `labels`, if it gives any.
+    model_output : ndarray of shape (n_queries,)
+        The model's own output, in `units`, which `prediction` approximates.
     units : str
         What an attribution is a change in.
     queries : array-like
@@ -55,20 +65,50 @@ class TabularExplanation(QueryResult):
     effective_sample_size: Array
     feature_names: list[Any]
     labels: Array
+    feature_of_column: Array | None = None
+    predictions: Array | None = None
+    probabilities: Array | None = None
+    model_output: Array | None = None
     units: str
     queries: Rows
     #: The queries as the explainer got them, after any earlier steps of a Pipeline.
     _rows: Rows
+    #: The classes, if there are two, whose attributions differ only in sign.
+    _two_classes: Array | None = None
+
+    _added_in_format = {
+        2: dict.fromkeys(
+            [
+                "feature_of_column",
+                "predictions",
+                "probabilities",
+                "model_output",
+                "_two_classes",
+            ]
+        )
+    }
 
     @property
     def prediction(self) -> Array:
         """The surrogate's output for each query: its intercept plus attributions."""
         return self.intercept + self.attribution.sum(axis=1)
 
+    def _columns(self, queries: Array) -> list[Array]:
+        """Return some queries' values of each feature. A group's are described."""
+        columns = column_arrays(take(self._rows, queries))
+        if (owners := self.feature_of_column) is None:
+            return columns
+        names = list(map(str, column_names(self._rows)))
+        return [
+            _described(
+                name, {names[j]: columns[j] for j in np.flatnonzero(owners == k)}
+            )
+            for k, name in enumerate(map(str, self.feature_names))
+        ]
+
     def _values(self, queries: Array) -> Array:
         """Return some queries' cells as objects."""
-        columns = column_arrays(take(self._rows, queries))
-        return np.array([list(column) for column in columns], dtype=object).T
+        return np.array([list(each) for each in self._columns(queries)], dtype=object).T
 
     def to_frame(self) -> Any:
         """Return a pandas table with one line for each query and column.
@@ -100,17 +140,21 @@ class TabularExplanation(QueryResult):
         order = np.argsort(-np.abs(attribution), kind="stable")
         order = order[attribution[order] != 0]
         shown, rest = order[:top], order[top:]
-        names = [
-            f"{cell(self.feature_names[j], 26)} = "
-            + ("missing" if is_missing(values[j]) else cell(values[j], 22))
-            for j in shown
-        ]
+        label, *details = self._outcome(query)
+        name = f"query {cell(self._query_names()[query], 20)}"
+        verdict = ", ".join(filter(None, [label, *details]))
         found = bars.Bars(
-            f"query {cell(self._query_names()[query], 20)}: "
-            f"{cell(self.labels[query], 20)} (R² {self.r2[query]:.2f})",
-            names,
+            f"{name}: {verdict} (R² {self.r2[query]:.2f})",
+            [
+                f"{cell(self.feature_names[j], 30)} = {cell(values[j], 30)}"
+                for j in shown
+            ],
             attribution[shown].tolist(),
             self.std_error[query, shown].tolist(),
+            self.intercept[query],
+            (self.prediction if self.model_output is None else self.model_output)[
+                query
+            ],
         )
         if len(rest):
             found.names.append(f"{len(rest)} more")
@@ -122,8 +166,9 @@ class TabularExplanation(QueryResult):
         self,
         queries: int | Sequence[int] | None = None,
         *,
-        kind: str = "bar",
+        kind: str = "waterfall",
         top: int = 10,
+        label: Any = None,
         ax: Any = None,
     ) -> Any:
         """Draw each query's attributions, or a summary of many queries'.
@@ -133,12 +178,18 @@ class TabularExplanation(QueryResult):
         queries : int or sequence of int, optional
             Positions of the queries to draw. By default the first five, or all of them
             for a summary.
-        kind : {"bar", "summary"}, default="bar"
-            Bars labelled with the row's own values, with one standard error each way,
-            or a dot for each query and column, coloured by the value, or grey for a
-            category or a gap. That is clearest with one class explained for all.
+        kind : {"waterfall", "bar", "summary"}, default="waterfall"
+            A waterfall leads from the intercept to the prediction, with a step for
+            each value, and a grey one for what the surrogate leaves unexplained. Bars
+            all start from zero. Both show one standard error each way. A summary has
+            a dot for each query and column, coloured by the value, or grey for a
+            category or a gap.
         top : int, default=10
             How many columns to show.
+        label : label, optional
+            The one class that a summary is about. Of two classes it is the second,
+            unless every query explains the first. Of more, it is the one explained
+            most often, and the queries that explain another are left out.
         ax : matplotlib.axes.Axes, optional
             Where to draw. By default, a new figure of a fitting size.
 
@@ -146,37 +197,99 @@ class TabularExplanation(QueryResult):
         -------
         matplotlib.axes.Axes
         """
-        chosen, label = self._chosen(queries), f"change in {self.units}"
+        if kind not in {"waterfall", "bar", "summary"}:
+            raise ValueError(
+                f'kind must be "waterfall", "bar" or "summary", not {kind!r}.'
+            )
+        if label is not None and (kind != "summary" or self._is_regression):
+            raise ValueError(
+                'label is for the kind="summary" of a classifier. To explain another '
+                "class, pass it to explain."
+            )
+        chosen = self._chosen(queries)
+        if kind == "summary":
+            chosen = np.arange(len(self)) if queries is None else chosen
+            return self._summary(chosen, top, label, ax)
+        groups = [self._bars(query, top) for query in chosen]
+        classes = {named("class", cell(label, 30)) for label in self.labels[chosen]}
+        name = classes.pop() if len(classes) == 1 else "the class explained"
+        legend, units = (
+            (f"supports {name}", f"opposes {name}"),
+            f"{self.units} of {name}",
+        )
+        if self._is_regression:
+            legend, units = ("raises the prediction", "lowers it"), self.units
         if kind == "bar":
-            return bars.draw_bars([self._bars(i, top) for i in chosen], label, ax)
-        if kind != "summary":
-            raise ValueError(f'kind must be "bar" or "summary", not {kind!r}.')
-        chosen = np.arange(len(self)) if queries is None else chosen
-        attribution = self.attribution[chosen]
+            return bars.draw_bars(groups, f"change in {units}", legend, ax)
+        return bars.draw_waterfalls(groups, units, legend, ax)
+
+    @property
+    def _is_regression(self) -> bool:
+        return self.units == "the prediction"
+
+    def _summary(self, chosen: Array, top: int, label: Any, ax: Any) -> Any:
+        attribution, units, title = self.attribution[chosen], self.units, ""
+        if not self._is_regression:
+            explained = self.labels[chosen].tolist()
+            classes = [each for each, _ in Counter(explained).most_common()]
+            if self._two_classes is not None:
+                both = self._two_classes.tolist()
+                classes = both if classes == both[:1] else both[::-1]
+            if (label := classes[0] if label is None else label) not in classes:
+                raise ValueError(
+                    f"These queries explain {classes}, and not {label!r}. Pass that "
+                    "class to explain."
+                )
+            is_own = np.array([each == label for each in explained])
+            units += " of " + named("class", cell(label, 30))
+            if self._two_classes is not None:
+                attribution = np.where(is_own[:, None], attribution, -attribution)
+            elif not is_own.all():
+                chosen, attribution = chosen[is_own], attribution[is_own]
+                title = f"The {len(chosen)} of {len(is_own)} queries for this class"
         shown = np.argsort(-np.abs(attribution).mean(axis=0), kind="stable")[:top]
-        columns = column_arrays(take(self._rows, chosen))
-        if self.units != "the prediction":
-            classes = set(self.labels[chosen].tolist())
-            one = len(classes) == 1
-            label += f" of {cell(classes.pop(), 20) if one else 'the class explained'}"
-        return bars.draw_summary(
+        columns = self._columns(chosen)
+        ax = bars.draw_summary(
             [cell(self.feature_names[j], 30) for j in shown],
             attribution.T[shown],
             [columns[j] for j in shown],
-            label,
+            f"change in {units}",
             ax,
         )
+        ax.set_title(title, size=FONT_SIZE + 1)
+        return ax
 
     def _about(self) -> str:
         return f"Attributions: change in {self.units}"
 
     def _tables(self, width: int) -> Iterator[list[list[str]]]:
         for query in self._chosen(None):
-            heading, *parts = self._bars(query, _COLUMNS_PRINTED)
+            found = self._bars(query, _COLUMNS_PRINTED)
+            steps = zip(*found.with_remainder()[1:4], strict=True)
             yield [
-                [heading, "attribution"],
-                ["intercept", f"{self.intercept[query]:+.3g}"],
-            ] + [
-                [name, f"{value:+.3g}" + f" ± {error:.2g}" * (error > 0)]
-                for name, value, error in zip(*parts, strict=True)
+                [found.heading, "attribution"],
+                ["intercept", f"{found.start:+.3g}"],
+                *(
+                    [name, f"{value:+.3g}" + f" ± {error:.2g}" * (error > found.noise)]
+                    for name, value, error in steps
+                ),
+                ["total", f"{found.end:+.3g}"],
             ]
+
+
+def _described(name: str, columns: dict[str, Array]) -> Array:
+    """Describe each row of a group: by the flags that are set, or by every cell."""
+    if len(columns) == 1:
+        return next(iter(columns.values()))
+    names = [each.removeprefix(f"{name}_") for each in columns]
+    rows = [
+        [cell(value, 20) for value in row]
+        for row in zip(*columns.values(), strict=True)
+    ]
+    if {text for row in rows for text in row} <= {"0", "1", "False", "True"}:
+        found = [
+            [n for n, text in zip(names, row, strict=True) if text in {"1", "True"}]
+            for row in rows
+        ]
+        return np.array([", ".join(flags) or "none" for flags in found], dtype=object)
+    return np.array([f"({', '.join(row)})" for row in rows], dtype=object)

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._utils.blocks import runs
-from .._utils.threads import one_blas_thread
 from .._utils.typing import Array
 from .columns import Cells, Columns
 from .least_squares import LeastSquares
@@ -52,46 +51,50 @@ class AdditiveSurrogate:
         own = np.column_stack([self._categories, query.values[self._categories, 0]])
         is_other = columns.common[:, 1] != query.values[columns.common[:, 0], 0]
         self._levels = np.vstack([own.astype(np.intp), columns.common[is_other]])
+        # Without probes, a group's trend comes from the regression too.
+        self._members = slice(0 if len(changes) else None)
+        members = columns.member_owners[self._members]
+        self._n_unbounded = len(columns.names) + len(members)
         #: The column that each term belongs to.
         self._owner = np.concatenate(
             [
                 np.arange(len(columns.names)),
+                members,
                 np.tile(self._numbers, 3),
                 self._gappy,
                 self._levels[:, 0],
             ]
         )
 
-    def _nearness(self, ranks: Array) -> list[Array]:
-        gaps = np.abs(ranks - self._query.ranks[self._numbers])
-        return [np.minimum(gaps, _REACH), gaps > 0]
-
     def _terms(self, cells: Cells) -> Array:
         """Return shape (terms, rows)."""
+        ranks = cells.ranks[self._numbers]
+        gaps = np.abs(ranks - self._query.ranks[self._numbers])
         return np.concatenate(
             [
                 self._curves(cells),
-                ranks := cells.ranks[self._numbers],
-                *self._nearness(ranks),
+                cells.members[self._members],
+                ranks,
+                np.minimum(gaps, _REACH),
+                gaps > 0,
                 np.isnan(cells.values[self._gappy]),
                 cells.values[self._levels[:, 0]] == self._levels[:, 1:],
             ]
         )
 
     def _training_means(self) -> Array:
-        columns = self._columns
-        ranks = columns.reference.ranks[self._numbers]
+        columns, numbers = self._columns, self._numbers
         return np.concatenate(
             [
                 self._curves.mean,
-                np.full(len(ranks), 0.5),
-                *(term.mean(axis=1) for term in self._nearness(ranks)),
+                np.zeros(len(columns.member_owners[self._members])),
+                np.full(len(numbers), 0.5),
+                *(mean[numbers] for mean in columns.mean_gaps(self._query, _REACH)),
                 columns.missing_share[self._gappy],
                 [columns.shares[j].get(code, 0) for j, code in self._levels.tolist()],
             ]
         )
 
-    @one_blas_thread()
     def fit(
         self, paths: Paths, cells: Cells, outputs: Array, max_features: int | None
     ) -> dict[str, Array]:
@@ -153,7 +156,7 @@ class AdditiveSurrogate:
 
     def _parts(
         self, paths: Paths, terms: Array, effects: Array, outputs: Array
-    ) -> Iterator[tuple[slice, Array, LeastSquares]]:
+    ) -> Iterator[tuple[slice, Array | slice, LeastSquares]]:
         """Yield runs of columns, their terms, and their regressions.
 
         Only whole neighbours tie columns together. A wide table has few, so it leaves
@@ -170,20 +173,21 @@ class AdditiveSurrogate:
         whole -= (whole @ (weights / (weights.sum() or 1)))[:, None]
         whole *= np.sqrt(weights)
         if not n:
-            bounded = whole[n_columns:-1]
+            bounded = whole[self._n_unbounded : -1]
             bounded[np.square(bounded).sum(axis=1) < _LEAST_SD**2 * weights.sum()] = 0
         prior, stiffness = np.zeros((2, len(terms)))
         prior[:n_columns] = self._curves.prior
         stiffness[:n_columns] = _CURVE_SHRINKAGE * self._curves.variance * bool(n)
         for run in runs(n_columns, n_columns if is_joint else _COLUMNS_AT_ONCE):
-            its = np.flatnonzero((run.start <= self._owner) & (self._owner < run.stop))
+            is_own = (run.start <= self._owner) & (self._owner < run.stop)
+            its = slice(None) if is_joint else np.flatnonzero(is_own)
             yield (
                 run,
                 its,
                 LeastSquares(
                     terms[its, :n],
                     effects[run],
-                    whole[np.append(its, -1)],
+                    whole if is_joint else whole[np.append(is_own, True)],
                     self._owner[its] - run.start,
                     prior[its],
                     stiffness[its],

@@ -12,13 +12,12 @@ from scipy.special import ndtri
 
 from .._utils.tables import column_arrays, column_names, is_missing
 from .._utils.typing import Array, Rows
-from .knots import Knots
+from .groups import ColumnGroup, name_features
+from .knots import LARGEST, Knots, count_levels
 
 # A level gets a term of its own in the surrogate if it has this share of the rows.
 _COMMON_SHARE, _MAX_COMMON = 0.02, 12
 _REFERENCE_ROWS = 2048
-# The largest float is a common sentinel, and its square would overflow.
-_LARGEST = 1e100
 
 
 class Cells(NamedTuple):
@@ -30,16 +29,13 @@ class Cells(NamedTuple):
     ranks: Array
     #: Each one's fractional position among its column's knots.
     places: Array
+    #: The terms of every `ColumnGroup`, of shape (terms, rows).
+    members: Array
 
     @classmethod
     def join(cls, *parts: Self) -> Self:
         """Put rows one after another."""
         return cls(*map(np.hstack, zip(*parts, strict=True)))
-
-    def gather(self, sources: Array) -> Self:
-        """Make new rows, as `tables.gather` does."""
-        flat = sources + self.values.shape[1] * np.arange(len(sources))[:, None]
-        return type(self)(*(field.take(flat) for field in self))
 
     def take(self, rows: Any) -> Self:
         """Select rows."""
@@ -49,20 +45,43 @@ class Cells(NamedTuple):
 class Columns:
     """What the training rows say about each column: its kind, centre and spread.
 
-    Ranks come from a sample of the rows alone, and missing numbers rank lowest.
+    A group of the user's columns is one column here. Ranks come from a sample of the
+    rows alone, and missing numbers rank lowest.
     """
 
-    def __init__(self, X: Rows, is_category: Array, n_samples: int) -> None:
-        self.names = column_names(X)
+    def __init__(
+        self, X: Rows, is_category: Array, feature_groups: Any, n_samples: int
+    ) -> None:
+        self._raw_names = column_names(X)
+        #: The column here that each of the user's belongs to.
+        self.names, self.owners = name_features(feature_groups, self._raw_names)
         self._codes: dict[int, dict[Any, int]] = {}
-        values = np.empty(X.shape[::-1])
+        raw = np.empty(X.shape[::-1])
         for j, column in enumerate(column_arrays(X)):
             numbers = None if is_category[j] else self._numbers(column, j)
             if numbers is None:
                 levels = dict.fromkeys(map(_level, dict.fromkeys(column.tolist())))
                 self._codes[j] = {level: code for code, level in enumerate(levels)}
-            values[j] = _code(column, self._codes[j]) if numbers is None else numbers
-        self.is_category = np.isin(np.arange(len(values)), list(self._codes))
+            raw[j] = _code(column, self._codes[j]) if numbers is None else numbers
+        is_coded = np.isin(np.arange(len(raw)), list(self._codes))
+        #: A row in which each column is infinite, if it is in any.
+        self.infinite_rows = {
+            name: int(is_huge.argmax())
+            for name, column in zip(self._raw_names, raw, strict=True)
+            if (is_huge := abs(column) == LARGEST).any()
+        }
+        _, self._firsts, sizes = np.unique(self.owners, True, return_counts=True)
+        n_levels = count_levels(n_samples, len(sizes))
+        self.groups = {
+            j: ColumnGroup(raw[self.owners == j], is_coded[self.owners == j], n_levels)
+            for j in np.flatnonzero(sizes > 1).tolist()
+        }
+        #: The column that each of `Cells.members` belongs to.
+        self.member_owners = np.array(
+            [j for j, group in self.groups.items() for _ in group.at_knots], np.intp
+        )
+        self.is_category = is_coded[self._firsts] | (sizes > 1)
+        values = self._merged(raw)
 
         gaps = np.isnan(values)
         self.missing_share = gaps.mean(axis=1)
@@ -73,7 +92,7 @@ class Columns:
         #: The share of the rows that have each code, by column.
         self.shares = {
             j: dict(enumerate(np.bincount(values[j].astype(np.intp)) / X.shape[0]))
-            for j in self._codes
+            for j in np.flatnonzero(self.is_category).tolist()
         }
         #: The column and code of each common level.
         self.common = np.array(
@@ -85,13 +104,26 @@ class Columns:
             ],
             dtype=np.intp,
         ).reshape(-1, 2)
-        self.knots = Knots(values, self.is_category, n_samples)
+        self.knots = Knots(values, self.is_category, n_samples, self.groups)
         #: The positions of the sample's rows, and their cells.
         self.rows = _sample(values)
         self._sorted = np.sort(sortable(values[:, self.rows]), axis=1)
-        self.reference = self._with_ranks(values.take(self.rows, axis=1))
+        self.reference = self._cells(raw.take(self.rows, axis=1))
         #: The cells of a small table whose columns hold the knots.
-        self.at_knots = self._with_ranks(np.take_along_axis(values, self.knots.rows, 1))
+        self.at_knots = self._cells(
+            np.take_along_axis(raw, self.knots.rows[self.owners], 1)
+        )
+        # Each column's ranks, 2 above the last one's, so that one search serves all.
+        ranks = np.sort(self.reference.ranks, axis=1)
+        self._ranks = (ranks + 2 * np.arange(len(ranks))[:, None]).ravel()
+        self._rank_sums = np.append(0, ranks.cumsum())
+
+    def _merged(self, raw: Array) -> Array:
+        """Replace each group's columns by the codes of their combinations."""
+        values = raw[self._firsts] if self.groups else raw
+        for j, group in self.groups.items():
+            values[j] = group.codes(raw[self.owners == j])
+        return values
 
     def _numbers(self, column: Array, j: int) -> Array | None:
         """Return a column as floats, with times in days, or None if it has none."""
@@ -104,21 +136,20 @@ class Columns:
             kinds = Number | np.bool_ | date
             if not isinstance(column[0], Hashable):
                 raise ValueError(
-                    f"Column {self.names[j]!r} holds a {type(column[0]).__name__} in "
-                    "each cell, which is neither a number nor a category."
+                    f"Each cell of column {self._raw_names[j]!r} holds a "
+                    f"{type(column[0]).__name__}, which is neither a number nor a "
+                    "category."
                 )
             if not all(isinstance(x, kinds) or is_missing(x) for x in column):
                 return None
             column = np.array([_number(x) for x in column])
         if column.dtype.kind == "c":
             raise ValueError(
-                f"Complex data not supported, in column {self.names[j]!r}."
+                f"Complex data not supported, in column {self._raw_names[j]!r}."
             )
         if column.dtype.kind not in "biuf":
             return None
-        if np.isinf(column).any():
-            raise ValueError(f"Column {self.names[j]!r} contains infinity.")
-        return column.astype(np.float64).clip(-_LARGEST, _LARGEST)
+        return column.astype(np.float64).clip(-LARGEST, LARGEST)
 
     def encode(self, X: Rows) -> Cells:
         """Encode rows that have the training rows' columns."""
@@ -130,18 +161,29 @@ class Columns:
                 values[j] = numbers
             else:
                 raise ValueError(
-                    f"Column {self.names[j]!r} held numbers in fit, but not here."
+                    f"Column {self._raw_names[j]!r} held numbers in fit, but not here."
                 )
-        return self._with_ranks(values)
+        return self._cells(values)
 
-    def _with_ranks(self, values: Array) -> Cells:
-        n = self._sorted.shape[1]
+    def _cells(self, raw: Array) -> Cells:
+        values, n = self._merged(raw), self._sorted.shape[1]
         counts = [
             known.searchsorted(column, "left") + known.searchsorted(column, "right")
             for known, column in zip(self._sorted, sortable(values), strict=True)
         ]
         ranks = np.clip(counts, 1, 2 * n - 1) / (2 * n)
-        return Cells(values, ranks, self.knots.places(values))
+        places, members = self.knots.places(values), [values[:0]]
+        for j, group in self.groups.items():
+            members.append(group.terms(cells := raw[self.owners == j]))
+            is_other = places[j] >= len(group.knots)
+            places[j, is_other] = group.nearest(cells[:, is_other])
+        return Cells(values, ranks, places, np.vstack(members))
+
+    def gather(self, cells: Cells, sources: Array) -> Cells:
+        """Make new rows, as `tables.gather` does."""
+        flat = sources + cells.values.shape[1] * np.arange(len(sources))[:, None]
+        members = np.take_along_axis(cells.members, sources[self.member_owners], 1)
+        return Cells._make([*(field.take(flat) for field in cells[:3]), members])
 
     def ruled_by_outliers(self) -> list[Any]:
         """Name the columns whose gross outliers move the mean by half a deviation."""
@@ -156,7 +198,27 @@ class Columns:
 
     def ties(self, query: Cells) -> Array:
         """Return the share of the sample that has the query's value, by column."""
-        return (self._sorted == sortable(query.values)).mean(axis=1)
+        first, end = self._search(query, 0), self._search(query, 0, "right")
+        # A value beyond the sample has the rank of its extreme.
+        is_known = self._sorted.take(first, mode="clip") == sortable(query.values[:, 0])
+        return is_known * (end - first) / len(self.rows)
+
+    def _search(self, query: Cells, shift: float, side: Any = "left") -> Array:
+        """Place the query's ranks, plus `shift`, among all of `_ranks`."""
+        ranks = query.ranks[:, 0] + 2 * np.arange(len(self.names))
+        return self._ranks.searchsorted(ranks + shift, side)
+
+    def mean_gaps(self, query: Cells, reach: float) -> tuple[Array, Array]:
+        """Compare the sample's ranks with the query's, by column.
+
+        Return their mean distance, counted up to `reach`, and the share that differ.
+        """
+        own, n, sums = query.ranks[:, 0], len(self.rows), self._rank_sums
+        low, middle, high = (self._search(query, x) for x in (-reach, 0, reach))
+        below = own * (middle - low) - (sums[middle] - sums[low])
+        above = sums[high] - sums[middle] - own * (high - middle)
+        n_equal = self._search(query, 0, "right") - middle
+        return (below + above + reach * (n - high + low)) / n, 1 - n_equal / n
 
     def positions(self, cells: Cells) -> Array:
         """Return coordinates for `distances`: normal scores, and categories' codes."""
@@ -165,9 +227,9 @@ class Columns:
 
     def distances(self, positions: Array, query: Array) -> Array:
         """Return root mean square differences. Two categories are √2 apart."""
-        squares = np.square(positions - query[:, None])
-        squares[self.is_category] = np.float32(2) * (squares[self.is_category] > 0)
-        return np.sqrt(squares.mean(axis=0))
+        gaps = positions - query[:, None]
+        gaps[self.is_category] = np.float32(2**0.5) * (gaps[self.is_category] != 0)
+        return np.sqrt(np.einsum("jn,jn->n", gaps, gaps) / len(gaps))
 
 
 def sortable(values: Array) -> Array:

@@ -40,14 +40,18 @@ class Neighbourhoods:
         distinct = [np.unique(column, return_index=True)[1] for column in values]
         rows = np.tile(np.arange(_POOL_SIZE) % values.shape[1], (len(values), 1))
         if independent:
-            self._pool, groups = rng.permuted(rows, axis=1), np.arange(len(values))
+            pool, groups = rng.permuted(rows, axis=1), np.arange(len(values))
         else:
             is_smooth = ~columns.is_category & [len(d) > _FEW_VALUES for d in distinct]
             rows[is_smooth] = _smoothed(values[is_smooth], rows[0], rng)
-            self._pool, groups = rows, _groups(columns)
+            pool, groups = rows, _groups(columns)
         tame = _winsorised(columns)
-        self._pool = np.take_along_axis(tame, self._pool, axis=1)
-        self._positions = columns.positions(columns.reference.gather(self._pool))
+        pool = np.take_along_axis(tame, pool, axis=1)
+        cells = columns.gather(columns.reference, pool)
+        self._positions = columns.positions(cells)
+        # A row for each draw, as queries pick whole ones.
+        self._pool = pool.T.astype(np.int16, order="C")
+        self._values = sortable(cells.values).T.copy()
         self._examples = np.array(
             [
                 sources[each[np.linspace(0, len(each) - 1, _MIN_STEPS, dtype=int)]]
@@ -65,23 +69,24 @@ class Neighbourhoods:
         distances = columns.distances(self._positions, columns.positions(query)[:, 0])
         totals = np.cumsum(weights(distances, width))
 
-        def neighbours(draws: Array) -> Array:
-            return self._pool.take(totals.searchsorted(draws * totals[-1]), axis=1)
+        def draw(draws: Array) -> Array:
+            return totals.searchsorted(draws * totals[-1])
 
-        values = columns.reference.values
-        starts = neighbours(self._draws[: len(self._orders)])
-        is_step = differs(np.take_along_axis(values, starts, axis=1), query)
+        picks = draw(self._draws[: len(self._orders)])
+        starts = self._pool[picks].T
+        is_step = (self._values[picks] != sortable(query.values).T).T
         # Where the neighbours agree with the query, other values show the effect.
         sure = min(budget // len(starts), len(self._orders))
         lacking = np.flatnonzero(is_step[:, :sure].sum(axis=1) < _MIN_STEPS)[:, None]
         if len(lacking):
             places = (_MIN_STEPS * lacking + np.arange(_MIN_STEPS)) % sure
             starts[lacking, places] = self._examples[lacking[:, 0]]
-            is_step = differs(np.take_along_axis(values, starts, axis=1), query)
+            values = np.take_along_axis(columns.reference.values, starts[:, :sure], 1)
+            is_step[:, :sure] = differs(values, query)
 
         costs = is_step.sum(axis=0).cumsum()
         n = costs.searchsorted(budget, "right")
-        others = neighbours(self._draws[n:][: budget - costs[n - 1]])
+        others = self._pool[draw(self._draws[n:][: budget - costs[n - 1]])].T
         return Paths(
             np.hstack([starts[:, :n], others]),
             self._orders[:n],
@@ -163,7 +168,7 @@ def _bandwidth(points: Array) -> float:
 
 def _groups(columns: Columns) -> Array:
     """Label the sets of columns that depend strongly on one another."""
-    values, ranks, _ = columns.reference
+    values, ranks = columns.reference[:2]
     if len(values) == 1:
         return np.zeros(1, dtype=np.intp)
     indicators = []

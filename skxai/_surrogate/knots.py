@@ -1,12 +1,17 @@
 """A few values that stand for all of a column's, and interpolation between them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from .._utils.rows import spaced
 from .._utils.typing import Array
+from .groups import ColumnGroup
 
+#: Stands for infinity, and for sentinels such as the largest float, whose squares
+#: would overflow.
+LARGEST = 1e100
 _MAX_NUMBERS = 32
 # Knots are picked from these quantiles, which crowd towards the extremes.
 _TAIL = np.geomspace(1e-7, 2**-8, 32)
@@ -37,13 +42,24 @@ class Knots:
     shape (columns, knots) in which only the cells in `is_knot` count.
     """
 
-    def __init__(self, values: Array, is_category: Array, n_samples: int) -> None:
-        # Levels get more of the samples, as nothing can be interpolated between them.
-        n_levels = 2 + n_samples // (4 * len(values))
+    def __init__(
+        self,
+        values: Array,
+        is_category: Array,
+        n_samples: int,
+        groups: Mapping[int, ColumnGroup],
+    ) -> None:
+        n_levels = count_levels(n_samples, len(values))
         n_numbers = min(2 + n_samples // (8 * len(values)), _MAX_NUMBERS)
         columns = [
-            _levels(column, n_levels) if is_levels else _numbers(column, n_numbers)
-            for column, is_levels in zip(values, is_category, strict=True)
+            _Column(groups[j].knots, groups[j].shares, 0 * groups[j].shares)
+            if j in groups
+            else (
+                _levels(column, n_levels)
+                if is_category[j]
+                else _numbers(column, n_numbers)
+            )
+            for j, column in enumerate(values)
         ]
         sizes = np.array([len(each.values) for each in columns])
         self.is_knot = np.arange(sizes.max()) < sizes[:, None]
@@ -111,6 +127,7 @@ class Knots:
         beyond = values - np.clip(values, low, high)
         is_beyond = (abs(beyond) > 0) & (last > 0) & ~self._is_category[:, None]
         if is_beyond.any():
+            is_beyond &= abs(values) < LARGEST
             rise = np.take_along_axis(heights, last, 1) - heights[:, :1]
             slopes = rise / np.where(last > 0, high - low, 1)
             found[is_beyond] += (slopes * beyond)[is_beyond]
@@ -129,6 +146,11 @@ class Knots:
         bends = y[:, 1:-1] - y[:, :-2] * (1 - along) - y[:, 2:] * along
         bends *= is_inner * self._between[:, 1:-1]
         return _JUMP_ERROR * np.linalg.norm(bends, axis=1)
+
+
+def count_levels(n_samples: int, n_columns: int) -> int:
+    """Count a category's knots. It gets more than a number, which is interpolated."""
+    return 2 + n_samples // (4 * n_columns)
 
 
 def _find(column: Array, value: float) -> int:

@@ -1,6 +1,7 @@
 """The regression of a table's samples on the terms of some of its columns."""
 
 import numpy as np
+from scipy.linalg.lapack import dposv
 
 from .._utils.typing import Array
 from .regression import RIDGE
@@ -49,21 +50,22 @@ class LeastSquares:
         kept = np.flatnonzero(columns[self._owner] & (self._gram.diagonal() > 0))
         coef = self._prior * columns[self._owner]
         effects, levels = self._residuals(coef)
-        moments = np.einsum("tp,tp->t", self._steps[kept], effects[self._owner[kept]])
-        moments += self._whole[kept] @ levels
+        moments = (effects @ self._steps.T)[self._owner[kept], kept]
+        moments += (self._whole @ levels)[kept]
         total = np.square(effects).sum() + levels @ levels
         readout = self.belongs[:, kept] * offsets[kept]
         system = self._penalised(kept, moments, total)
-        solved = np.linalg.solve(system, np.vstack([moments, readout]).T).T
+        solved = _solve(system, np.vstack([moments, readout]).T).T
         coef[kept] += solved[0]
 
         # White's estimate, with each path as one observation.
         effects, levels = self._residuals(coef)
-        scores = (
-            self._steps[kept] * effects[self._owner[kept]],
-            self._whole[kept] * levels,
-        )
-        variance = sum(np.square(solved[1:] @ part).sum(axis=1) for part in scores)
+        weights = np.zeros(self.belongs.shape)
+        weights[:, kept] = solved[1:]
+        scores = effects[self._owner]
+        scores *= self._steps
+        parts = weights @ scores, weights @ self._whole * levels
+        variance = sum(np.einsum("cp,cp->c", part, part) for part in parts)
         return coef, np.sqrt(variance)
 
     def _penalised(self, kept: Array, moments: Array, total: float) -> Array:
@@ -71,10 +73,18 @@ class LeastSquares:
         system = self._gram[kept][:, kept]
         sizes, diagonal = system.diagonal().copy(), np.diag_indices(len(kept))
         system[diagonal] += RIDGE * sizes
-        explained = moments @ np.linalg.solve(system, moments)
+        explained = moments @ _solve(system, moments)
         misfit = max(0, 1 - explained / total) if total else 0
         n_rows = self._steps.shape[1] + len(self._levels)
         system[diagonal] += misfit * (
             _SHRINKAGE * sizes / n_rows + self._stiffness[kept]
         )
         return system
+
+
+def _solve(system: Array, sides: Array) -> Array:
+    """Solve by Cholesky, at half the work of LU, unless rounding defeats it."""
+    if not len(system):
+        return sides
+    _, solution, failed = dposv(system.T, sides, lower=True)
+    return np.linalg.solve(system, sides) if failed else solution

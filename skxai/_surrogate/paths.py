@@ -29,26 +29,29 @@ class Paths:
     ) -> None:
         self.neighbours, self.n_paths = neighbours, len(orders)
         self.weights = np.ones(neighbours.shape[1]) if weights is None else weights
-        self._orders = orders
         cells = orders * self.n_paths + np.arange(self.n_paths)[:, None]
         taken = is_step.take(cells)
-        self._lengths = taken.sum(axis=1)
+        #: Of shape (columns, paths): the steps after which a cell is the query's.
+        self._waits = np.empty(is_step.shape, np.intp)
+        self._waits.put(cells, counts := taken.cumsum(axis=1))
+        self._lengths = counts[:, -1]
         self._ends = self._lengths.cumsum()
-        #: Each step's turn in its path, and its flat position in (columns, paths).
-        self._turns = np.flatnonzero(taken)
-        self._cells = cells.take(self._turns)
-        self._turns %= len(neighbours)
+        #: Each step's flat position in (columns, paths).
+        self._cells = cells[taken]
+        self.n_samples = len(self._cells) + neighbours.shape[1] - self.n_paths + 1
 
-    def samples(self, own: int) -> Array:
-        """Return the rows before each step, the other neighbours, and the query.
+    def samples(self, own: int, out: Array) -> None:
+        """Write the rows before each step, the other neighbours, and the query.
 
-        The result has shape (samples, columns), and `own` is the query's row.
+        `out` has shape (columns, samples), and `own` is the query's row.
         """
-        rows = self.neighbours.T.astype(np.int32, order="C")
-        turns = self._orders.argsort(axis=1).astype(np.int16).repeat(self._lengths, 0)
-        steps = rows[: self.n_paths].repeat(self._lengths, axis=0)
-        steps += (turns < self._turns[:, None].astype(np.int16)) * (own - steps)
-        return np.vstack([steps, rows[self.n_paths :], np.full_like(rows[0], own)])
+        # Along a path, a column has a run of the neighbour's cell, then of the query's.
+        runs = np.full((*self._waits.shape, 2), own, out.dtype)
+        runs[..., 0] = self.neighbours[:, : self.n_paths]
+        lengths = np.stack([self._waits, self._lengths - self._waits], axis=-1)
+        n_steps = len(self._cells)
+        out[:, :n_steps] = runs.ravel().repeat(lengths.ravel()).reshape(len(out), -1)
+        out[:, n_steps:-1], out[:, -1] = self.neighbours[:, self.n_paths :], own
 
     def sample_weights(self) -> Array:
         """Return a weight for each of the `samples`. The query was not drawn."""
@@ -67,7 +70,7 @@ class Paths:
         """
         after = outputs[1 : len(self._cells) + 1].copy()
         after[self._ends[self._lengths > 0] - 1] = outputs[-1]
-        effects = np.zeros(self._orders.shape[::-1])
+        effects = np.zeros(self._waits.shape)
         effects.put(self._cells, outputs[: len(after)] - after)
         return effects
 

@@ -31,12 +31,11 @@ class Curves(Protocol):
         """Return shape (columns, rows)."""
 
 
-def probe_samples(knots: Knots, first: int, own: int) -> Array:
-    """Return the probes' sources, where the rows of knots start at row `first`."""
+def probe_samples(knots: Knots, first: int, own: int, out: Array) -> None:
+    """Write the probes' sources to `out`, where the knots start at row `first`."""
     columns, rows = np.nonzero(knots.is_knot)
-    sources = np.full((len(columns), len(knots.is_knot)), own, np.int32)
-    sources[np.arange(len(columns)), columns] = first + rows
-    return sources
+    out[:] = own
+    out[columns, np.arange(len(columns))] = first + rows
 
 
 class Profiles:
@@ -50,11 +49,21 @@ class Profiles:
         mean = knots.mean(self._heights)
         self.variance = knots.mean(np.square(self._heights - mean[:, None]))
         self.error = knots.error(self._heights)
+        #: For each group, its rows of `Cells.members` and their slopes.
+        self._trends = {}
+        for j, group in columns.groups.items():
+            heights = self._heights[j, : len(group.knots)]
+            slopes, heights[:], self.error[j] = group.split(heights)
+            self._trends[j] = columns.member_owners == j, slopes
+            mean[j] = heights @ group.shares  # as the trend's mean is 0
         # Rows that have the query's own value change nothing, whatever the knots say.
         self.mean = mean - columns.ties(query) * self._interpolate(query)[:, 0]
 
     def _interpolate(self, cells: Cells) -> Array:
-        return self._knots.interpolate(self._heights, cells.values, cells.places)
+        found = self._knots.interpolate(self._heights, cells.values, cells.places)
+        for j, (members, slopes) in self._trends.items():
+            found[j] += slopes @ cells.members[members]
+        return found
 
     def __call__(self, cells: Cells) -> Array:
         return self._interpolate(cells) * differs(cells.values, self._query)

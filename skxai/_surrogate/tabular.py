@@ -1,45 +1,42 @@
 """LIME for tables, with neighbours drawn from the data's own density."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from scipy.special import expit
 from sklearn.base import OneToOneFeatureMixin
 
 from .._results import TabularExplanation
+from .._utils.blocks import spare_memory
 from .._utils.parallel import map_blocks
 from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import Interval, StrOptions
-from .._utils.tables import column_names, concatenate, declared_categories, gather
+from .._utils.tables import column_names, declared_categories
+from .._utils.threads import one_blas_thread
 from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import table_gaps
 from ..metrics._recoding import check_recoding
 from .additive import AdditiveSurrogate
 from .base import SurrogateExplainer, finite_log_odds
 from .columns import Cells, Columns
-from .density import Neighbourhoods, as_drawn
-from .paths import Paths
-from .profiles import probe_samples
+from .groups import column_position
+from .plans import Plan, Planner
 
 _MAX_COLUMNS = 2000
+# Queries are joined to the training rows and encoded at least this many at a time.
+_QUERIES_AT_ONCE = 16
+# Fewer would not repay the milliseconds that setting memory aside takes.
+_MANY_QUERIES = 64
 _NO_TEXT = (
     "LimeTabularExplainer needs a table of columns, not raw text or records. For "
     "text, KSDExplainer and InfluenceExplainer find the training examples behind a "
     "prediction."
 )
-
-
-class _Block(NamedTuple):
-    """Some queries, and the plans for their samples."""
-
-    #: The rows that the samples' cells come from, as the user holds them and encoded.
-    table: Rows
-    cells: Cells
-    #: Each query's row in the table, and its paths.
-    paths: dict[int, Paths]
 
 
 class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
@@ -75,6 +72,10 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
     categorical_features : sequence of int or str, optional
         Positions or names of columns whose numbers are codes for categories. Strings
         and category dtypes need not be listed.
+    feature_groups : dict or list of lists, optional
+        Columns that move together and are reported as one feature, such as the one-hot
+        columns of a category. It maps each group's name to its columns' names or
+        positions. In a list, groups are named after their columns.
     output : {"log_odds", "probability"}, default="log_odds"
         What to explain of a classifier. Effects add up better in log-odds.
     output_index : int, optional
@@ -117,7 +118,9 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         "sampler": [StrOptions({"density", "independent"}), callable],
         "max_features": [Interval(Integral, 1, None, closed="left"), None],
         "categorical_features": ["array-like", None],
+        "feature_groups": [Mapping, list, tuple, None],
     }
+    _added_in_format = {2: {"feature_groups": None}}
 
     def __init__(
         self,
@@ -128,6 +131,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         n_samples: int | str = "auto",
         max_features: int | None = None,
         categorical_features: Sequence[int | str] | None = None,
+        feature_groups: Any = None,
         output: str = "log_odds",
         output_index: int | None = None,
         memory: Any = None,
@@ -142,6 +146,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         self.n_samples = n_samples
         self.max_features = max_features
         self.categorical_features = categorical_features
+        self.feature_groups = feature_groups
         self.output = output
         self.output_index = output_index
         self.memory = memory
@@ -177,127 +182,147 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
                 f"n_samples={self.n_samples} is too few for {n_columns} columns. Use "
                 f'more than {2 * n_columns}, or "auto".'
             )
-        self._columns = Columns(X, self._is_category(X), self._n_samples)
-        if self._columns.is_category.all() and not len(self._columns.common):
+        self._columns = columns = Columns(
+            X, self._is_category(X), self.feature_groups, self._n_samples
+        )
+        if columns.is_category.all() and not (len(columns.common) or columns.groups):
             raise ValueError(_NO_TEXT)
-        knots = self._columns.knots
-        if callable(self.sampler) and (names := self._columns.ruled_by_outliers()):
+        self._check_infinity(X)
+        if callable(self.sampler) and (names := columns.ruled_by_outliers()):
             warnings.warn(
                 f"Gross outliers set the training mean of {names}. The model sees only "
                 "your sampler's rows, so these columns' attributions extend a local "
                 'line to that mean. Use sampler="density", or clean the rows first.',
                 stacklevel=2,
             )
-        self._reference = concatenate(
-            take(X, self._columns.rows), gather(X, knots.rows)
-        )
-        self._n_probes = 0 if callable(self.sampler) else int(knots.is_knot.sum())
-        self._neighbourhoods = Neighbourhoods(
-            self._columns,
-            max(self._n_samples - self._n_probes, n_columns + 1),
-            self._seed,
-            independent=self.sampler != "density",
-        )
+        self._planner = Planner(X, columns, self._n_samples, self._seed, self.sampler)
 
     def _is_category(self, X: Rows) -> Array:
         mask, names = declared_categories(X).copy(), column_names(X)
         given = self.categorical_features
         for column in [] if given is None else given:
-            if isinstance(column, str) and column in names:
-                mask[names.index(column)] = True
-            elif np.array(column).dtype.kind in "iu" and column in range(
-                -len(names), len(names)
-            ):
-                mask[int(column)] = True
-            else:
-                raise ValueError(f"categorical_features: X has no column {column!r}.")
+            mask[column_position(column, names, "categorical_features")] = True
         return mask
+
+    def _check_infinity(self, X: Rows) -> None:
+        """Refuse infinity now if the model would, as every query's samples hold it."""
+        for name, row in self._columns.infinite_rows.items():
+            try:
+                self._outputs(take(X, np.array([row])), np.zeros((1, 1), np.intp))
+            except ValueError as error:
+                raise ValueError(
+                    f"Column {name!r} contains infinity, which the model refuses. "
+                    "Leave those rows out of fit."
+                ) from error
 
     def _call_model(self, table: Rows, sources: Array, targets: Array) -> Array:
         def call(sources: Array, targets: Array) -> Array:
-            return self._outputs(gather(table, sources.T), targets[:, None])[:, 0]
+            rows = self._planner.rows(table, sources.T)
+            return self._outputs(rows, targets[:, None])[:, 0]
 
         def call_on_all() -> Array:
-            blocks = map_blocks(call, sources, targets, size=self._rows_per_call)
+            blocks = map_blocks(call, sources.T, targets, size=self._rows_per_call)
             return np.concatenate(list(blocks))
 
-        return self._cached(call_on_all, table, sources, targets, self.output)
+        key = table, sources, self._columns.owners, targets, self.output
+        return self._cached(call_on_all, *key)
 
     @property
     def _rows_per_call(self) -> int:
         return self.batch_size or self._model.rows_per_call(8 * self.n_features_in_)
 
-    def _plan(self, queries: Rows) -> _Block:
-        columns, n, parts = self._columns, n_rows(self._reference), [queries]
-        if callable(self.sampler):
-            for i in range(n_rows(queries)):
-                rng = np.random.default_rng(self._seed)
-                rows = self.sampler(
-                    take(queries, slice(i, i + 1)), self._n_samples, rng
-                )
-                parts.append(self._check_queries(rows))
-        table = concatenate(self._reference, *parts)
-        new = columns.encode(take(table, slice(n, None)))
-        cells = Cells.join(columns.reference, columns.at_knots, new)
-        ends, paths = n + np.cumsum([n_rows(part) for part in parts]), {}
-        for i, own in enumerate(range(n, ends[0])):
-            query = cells.take([own])
-            if callable(self.sampler):
-                rows = np.arange(ends[i], ends[i + 1])
-                paths[own] = as_drawn(columns, cells, rows, query, self.kernel_width)
-            else:
-                paths[own] = self._neighbourhoods.paths(query, self.kernel_width)
-        return _Block(table, cells, paths)
+    @property
+    def _queries_per_call(self) -> int:
+        return max(1, self._rows_per_call // self._n_samples)
 
-    def _samples(self, block: _Block) -> list[Array]:
-        """Return the sources of each query's probes, its paths' samples and itself."""
-        knots, first = self._columns.knots, len(self._columns.rows)
-        return [
-            np.vstack(
-                [probe_samples(knots, first, own)[: self._n_probes], paths.samples(own)]
-            )
-            for own, paths in block.paths.items()
-        ]
+    def _plans(self, queries: Rows, size: int) -> Iterator[Plan]:
+        return self._planner.plans(
+            queries, size, self.kernel_width, self._check_queries
+        )
 
     def _explain_block(
         self, queries: Rows, targets: Array, *, at: Cells | None
     ) -> list[dict[str, Array]]:
         """Describe each query's surrogate, with its outputs for the rows `at`."""
-        block, found = self._plan(queries), []
-        samples = self._samples(block)
-        sizes = np.array([len(sources) for sources in samples])
-        outputs = self._call_model(
-            block.table, np.vstack(samples), targets.repeat(sizes)
-        )
-        for (own, paths), output in zip(
-            block.paths.items(), np.split(outputs, sizes.cumsum()[:-1]), strict=True
-        ):
-            probed, walked = np.split(finite_log_odds(output), [self._n_probes])
-            query, neighbours = (
-                block.cells.take([own]),
-                block.cells.gather(paths.neighbours),
-            )
-            surrogate = AdditiveSurrogate(self._columns, query, probed - walked[-1])
-            found.append(surrogate.fit(paths, neighbours, walked, self.max_features))
-            if at is not None:
-                found[-1]["outputs"] = surrogate.predict(at)
+        found: list[dict[str, Array]] = []
+        for plan in self._plans(queries, self._queries_per_call):
+            own = targets[len(found) :][: len(plan.sizes)].repeat(plan.sizes)
+            outputs = self._call_model(plan.table, plan.sources, own)
+            found += self._fit_surrogates(plan, outputs, at)
         return found
 
-    def _explain(self, X: Rows, y: Rows, at: Cells | None = None) -> dict[str, Array]:
-        targets = self._targets(X, self._one_column(y), self._rows_per_call)
-        check_recoding(self._model, X, self._reference, targets)
-        blocks: Iterator[list[dict[str, Array]]] = map_blocks(
-            partial(self._explain_block, at=at),
-            X,
-            targets,
-            size=max(1, self._rows_per_call // self._n_samples),
-            n_jobs=self.n_jobs,
-            prefer=self._preferred_workers(n_rows(X) > 4),
-            progress="explain" if self.verbose else None,
-        )
-        found = [one for block in blocks for one in block]
+    @one_blas_thread()
+    def _fit_surrogates(
+        self, plan: Plan, outputs: Array, at: Cells | None
+    ) -> list[dict[str, Array]]:
+        columns, cells, found = self._columns, plan.cells, []
+        for (own, paths), output in zip(
+            plan.paths.items(), np.split(outputs, plan.sizes.cumsum()[:-1]), strict=True
+        ):
+            probed, walked = np.split(finite_log_odds(output), [-paths.n_samples])
+            surrogate = AdditiveSurrogate(
+                columns, cells.take([own]), probed - walked[-1]
+            )
+            neighbours = columns.gather(cells, paths.neighbours)
+            fields = surrogate.fit(paths, neighbours, walked, self.max_features)
+            fields |= {"model_output": walked[-1], "probabilities": output[-1]}
+            if at is not None:
+                fields["outputs"] = surrogate.predict(at)
+            found.append(fields)
+        return found
+
+    def _explain(self, X: Rows, y: Rows, at: Cells | None = None) -> dict[str, Any]:
+        targets = predicted = self._targets(X, None, self._rows_per_call)
+        if y is not None:
+            targets = self._targets(X, self._one_column(y), self._rows_per_call)
+        check_recoding(self._model, X, self._planner.reference, targets)
+        # The rows of a user's sampler are too many to hold for several calls.
+        size = self._queries_per_call
+        n_calls = 1 if callable(self.sampler) else -(-_QUERIES_AT_ONCE // size)
+        with spare_memory() if n_rows(X) >= _MANY_QUERIES else nullcontext():
+            blocks: Iterator[list[dict[str, Array]]] = map_blocks(
+                partial(self._explain_block, at=at),
+                X,
+                targets,
+                size=size * n_calls,
+                n_jobs=self.n_jobs,
+                prefer=self._preferred_workers(n_rows(X) > 4),
+                progress="explain" if self.verbose else None,
+            )
+            found = [one for block in blocks for one in block]
         fields = {name: np.array([one[name] for one in found]) for name in found[0]}
-        return fields | {"labels": self._model.decode(targets)}
+        outputs = fields["probabilities"]
+        by_units = {"probability": outputs, "log-odds": expit(outputs)}
+        return fields | {
+            "labels": self._model.decode(targets),
+            "predictions": self._model.decode(predicted),
+            "probabilities": by_units.get(self._units),
+        }
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Return the names of the columns of `transform`.
+
+        Parameters
+        ----------
+        input_features : array-like of str, optional
+            The names of the columns of `X`, if it had none in `fit`.
+
+        Returns
+        -------
+        ndarray of str
+            The columns' names, with each group's in the place of its first column.
+        """
+        names = super().get_feature_names_out(input_features)
+        columns = self._columns
+        firsts = np.unique(columns.owners, return_index=True)[1]
+        own = column_names(self.X_train_)
+        return np.array(
+            [
+                names[j] if name == own[j] else str(name)
+                for name, j in zip(columns.names, firsts, strict=True)
+            ],
+            dtype=object,
+        )
 
     def explain(self, X: Rows, y: Rows = None) -> TabularExplanation:
         """Attribute each prediction to the values in its row.
@@ -313,9 +338,14 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         -------
         TabularExplanation
         """
-        X = self._check_queries(X)
+        X, model = self._check_queries(X), self._model
+        is_binary = model.is_classifier and len(model.classes) == 2
         return TabularExplanation(
             feature_names=list(self._columns.names),
+            feature_of_column=self._columns.owners if self._columns.groups else None,
+            _two_classes=model.classes
+            if is_binary and model.gives_probabilities
+            else None,
             units=self._units,
             queries=X,
             _rows=X,
@@ -335,6 +365,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         Returns
         -------
         ndarray of shape (n_queries, n_features)
+            A group of columns is one feature.
         """
         return self.explain(X, y).attribution
 
@@ -354,7 +385,12 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         why = self.explain(X)
         targets = self._model.encode(why.labels)
         gaps = table_gaps(
-            self._model, why.queries, why.attribution, targets, self.X_train_
+            self._model,
+            why.queries,
+            why.attribution,
+            targets,
+            self.X_train_,
+            why.feature_of_column,
         )
         return float(gaps.mean())
 
@@ -371,8 +407,8 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         array-like, sparse matrix or data frame
             Each query's samples and then itself, in the form of the training rows.
         """
-        block = self._plan(self._check_queries(X))
-        return gather(block.table, np.vstack(self._samples(block)).T)
+        (plan,) = self._plans(X := self._check_queries(X), n_rows(X))
+        return self._planner.rows(plan.table, plan.sources)
 
     def surrogate_outputs(self, X: Rows, rows: Rows, y: Rows = None) -> Array:
         """Evaluate each query's surrogate on other rows, to see how far it holds.

@@ -1,6 +1,7 @@
 """Splitting work into blocks that fit in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -13,6 +14,8 @@ from .typing import Array, Matmul
 # A tile of scores and its temporaries should stay in the processor's cache.
 _TILE_CELLS = 2**18
 _TILE_BYTES_PER_CELL = 64
+# glibc puts blocks of this size on its heap, whatever its settings.
+_HEAP_BLOCK, _SPARE_BYTES = 120_000, 2**25
 
 
 def rows_that_fit(row_bytes: float) -> int:
@@ -54,6 +57,22 @@ class Buffers:
         return lambda A, B: np.matmul(
             A, B, out=self(name, (len(A), B.shape[1]), np.result_type(A, B))
         )
+
+
+@contextmanager
+def spare_memory() -> Iterator[None]:
+    """Let a loop's large temporaries reuse memory that has been touched already.
+
+    glibc hands large freed blocks back to the system, and in a Dask worker all that
+    pass 128 KB. Faulting their pages in again can take twice as long as the arithmetic.
+    It does reuse a gap in its heap, so this leaves one below a block that stays in use.
+    The gap costs only the pages that are written to, and no setting is changed.
+    """
+    blocks = [
+        np.empty(_HEAP_BLOCK, np.uint8) for _ in range(_SPARE_BYTES // _HEAP_BLOCK)
+    ]
+    del blocks[:-1]
+    yield
 
 
 def check_fits(name: str, shape: tuple[int, ...], remedy: str) -> None:

@@ -12,7 +12,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
-from .blocks import runs
+from .blocks import runs, spare_memory
 from .optional import is_instance, require
 from .pickling import Parcel
 from .rows import n_rows, take
@@ -124,5 +124,6 @@ def _run_on_thread(
 
 
 def _run_in_process(parcel: Parcel, task: _Task) -> Parcel:
-    # Dask would send each small array of a bare list as a frame of its own.
-    return Parcel(list(task.run(parcel.open())))
+    with spare_memory():
+        # Dask would send each small array of a bare list as a frame of its own.
+        return Parcel(list(task.run(parcel.open())))

@@ -92,6 +92,9 @@ def deletion_gap(
     is_table = len(X.shape) == 2 and image_shape is None
     layout = None if is_table else ImageLayout.of(X, image_shape, channel_axis)
     expected = X.shape if layout is None else (n_rows(X), *layout.size)
+    if (owners := getattr(explanation, "feature_of_column", None)) is not None:
+        check_same_columns(X, explanation._rows, "X and the explanation's queries")
+        expected = n_rows(X), owners.max() + 1
     if attribution.shape not in {expected, (n_rows(X), np.prod(expected[1:]))}:
         raise ValueError(
             f"The attributions have shape {attribution.shape}, but X needs {expected}."
@@ -103,10 +106,11 @@ def deletion_gap(
     if background is None or np.ndim(background := as_rows(background)) != 2:
         raise ValueError("For a table, pass the training rows as background.")
     check_same_columns(X, not_empty(background), "X and background")
-    attribution = in_order(attribution, explanation, column_names(X))
+    if owners is None:
+        attribution = in_order(attribution, explanation, column_names(X))
     if is_frame(background) and not is_frame(X):
         background = np.asarray(background)
-    return float(table_gaps(model, X, attribution, targets, background).mean())
+    return float(table_gaps(model, X, attribution, targets, background, owners).mean())
 
 
 def _fill(background: Array, layout: ImageLayout) -> Array:
@@ -194,15 +198,21 @@ def text_gaps(
 
 
 def table_gaps(
-    model: Model, X: Rows, attributions: Array, targets: Array, background: Rows
+    model: Model,
+    X: Rows,
+    attributions: Array,
+    targets: Array,
+    background: Rows,
+    owners: Array | None = None,
 ) -> Array:
-    """Return the deletion gap of each row."""
+    """Return the deletion gap of each row. `owners` are the columns' groups, if any."""
     draws = np.random.default_rng(0).permutation(n_rows(background))[:_N_DRAWS]
     background, n, gaps = take(background, draws), len(draws), []
     check_recoding(model, X, background, targets)
     size = model.rows_per_call(8 * X.shape[1]) // (2 * len(_SHARES) * n)
     for run in runs(n_rows(X), size):
         deleted = np.array([_deleted(row) for row in attributions[run]])
+        deleted = deleted if owners is None else deleted[..., owners]
         own = n + np.arange(len(deleted))[:, None, None]
         sources = np.where(deleted.transpose(2, 0, 1)[..., None], np.arange(n), own)
         table = concatenate(background, take(X, run))

@@ -7,7 +7,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_array
+from sklearn.utils import assert_all_finite, check_array
 
 from ..._utils.blocks import check_fits
 from ..._utils.rows import dense, is_frame, stack
@@ -64,7 +64,10 @@ class TableEmbedding:
                 "Encode or drop names and free text in an outer Pipeline.",
             )
 
-        numbers = self._numbers(X)
+        # Trees take infinity, as a value beyond all others. No distance could hold it.
+        numbers = self._any_numbers(X)
+        self._limits = None if one_way else _finite_limits(numbers)
+        numbers = self._limited(numbers)
         whole, typical, self._fill = np.zeros((3, len(self._numeric)))
         for i, column in distributions(numbers):
             ordinary = column.without_outliers()
@@ -121,6 +124,21 @@ class TableEmbedding:
         return X[:, int(j)] if self._frame is not None else dense(X[:, [j]]).ravel()
 
     def _numbers(self, X: Any) -> Matrix:
+        return self._limited(self._any_numbers(X))
+
+    def _limited(self, numbers: Matrix) -> Matrix:
+        cells = numbers.data if sparse.issparse(numbers) else numbers
+        if self._limits is None or not np.isinf(cells).any():
+            assert_all_finite(numbers, allow_nan=True, input_name="X")
+            return numbers
+        if not sparse.issparse(numbers):
+            return np.where(np.isinf(cells), cells.clip(*self._limits), cells)
+        limited = np.where(
+            np.isinf(cells), cells.clip(*self._limits[:, numbers.indices]), cells
+        )
+        return type(numbers)((limited, numbers.indices, numbers.indptr), numbers.shape)
+
+    def _any_numbers(self, X: Any) -> Matrix:
         is_numeric = self._has_numeric_dtype(X)
         if self._frame is not None or not is_numeric.all():
             columns = [
@@ -136,7 +154,7 @@ class TableEmbedding:
             X,
             accept_sparse="csr",
             dtype=np.float64,
-            ensure_all_finite="allow-nan",
+            ensure_all_finite=False,
             ensure_min_features=0,
             input_name="X",
         )
@@ -234,6 +252,23 @@ def mixed_features(X: Rows) -> Callable[[Rows], Matrix]:
         "X holds neither numbers nor categories that recur. Pass a transformer that "
         "turns it into numbers, such as estimator=TfidfVectorizer() for texts."
     )
+
+
+def _finite_limits(numbers: Matrix) -> Array:
+    """Return values a little below and a little above each column's finite ones."""
+    if sparse.issparse(numbers):
+        low, high = np.zeros((2, numbers.shape[1]))
+        cells = np.nan_to_num(numbers.data, posinf=0, neginf=0)
+        np.minimum.at(low, numbers.indices, cells)
+        np.maximum.at(high, numbers.indices, cells)
+    else:
+        is_finite = np.isfinite(numbers)
+        low = numbers.min(axis=0, where=is_finite, initial=np.inf)
+        high = numbers.max(axis=0, where=is_finite, initial=-np.inf)
+        low, high = np.where(low <= high, [low, high], 0)
+    margin = np.where(high > low, high / 10 - low / 10, 1)
+    with np.errstate(over="ignore"):  # the largest float is a common sentinel
+        return np.nan_to_num([low - margin, high + margin])
 
 
 def _nearest(values: Array, numbers: Array) -> Array:
