@@ -433,3 +433,13 @@ def test_a_summary_keeps_to_one_class():
     assert len(dots(why)) == np.bincount(why.labels).max()
     with pytest.raises(ValueError, match="Pass that class to explain"):
         why.plot(kind="summary", label=7)
+
+
+def test_a_functions_classes_can_be_named():
+    model = LogisticRegression().fit(X, y).predict_proba
+    why = explain(model, X, X[:3], "b", class_names=["a", "b", "c"])
+    expected = explain(model, X, X[:3], 1)
+    assert_allclose(why.attribution, expected.attribution)
+    assert "explained b" in repr(why) or "predicted b" in repr(why)
+    gaps = {deletion_gap(model, X[:3], each, background=X) for each in (why, expected)}
+    assert len(gaps) == 1

@@ -45,6 +45,8 @@ class TabularExplanation(QueryResult):
         With `feature_groups`, the feature that each column belongs to.
     labels : ndarray of shape (n_queries,)
         The class, or a regressor's value, that is explained.
+    class_names : ndarray or None
+        The names that the explainer gave to the model's columns.
     predictions : ndarray of shape (n_queries,)
         What the model predicts.
     probabilities : ndarray of shape (n_queries,) or None
@@ -66,6 +68,7 @@ class TabularExplanation(QueryResult):
     feature_names: list[Any]
     labels: Array
     feature_of_column: Array | None = None
+    class_names: Array | None = None
     predictions: Array | None = None
     probabilities: Array | None = None
     model_output: Array | None = None
@@ -80,6 +83,7 @@ class TabularExplanation(QueryResult):
         2: dict.fromkeys(
             [
                 "feature_of_column",
+                "class_names",
                 "predictions",
                 "probabilities",
                 "model_output",

@@ -22,7 +22,7 @@ from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import table_gaps
 from ..metrics._recoding import check_recoding
 from .additive import AdditiveSurrogate
-from .base import SurrogateExplainer, finite_log_odds
+from .base import CLASS_NAMES, SurrogateExplainer, finite_log_odds
 from .columns import Cells, Columns
 from .groups import column_position
 from .plans import Plan, Planner
@@ -78,6 +78,8 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         positions. In a list, groups are named after their columns.
     output : {"log_odds", "probability"}, default="log_odds"
         What to explain of a classifier. Effects add up better in log-odds.
+    class_names : sequence or dict, optional
+        Names for a callable's columns, or for a model's classes 0, 1 and so on.
     output_index : int, optional
         Which output or label to explain, of a model with several. With it, the
         columns of a callable are outputs, and not classes.
@@ -119,8 +121,9 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         "max_features": [Interval(Integral, 1, None, closed="left"), None],
         "categorical_features": ["array-like", None],
         "feature_groups": [Mapping, list, tuple, None],
+        "class_names": CLASS_NAMES,
     }
-    _added_in_format = {2: {"feature_groups": None}}
+    _added_in_format = {2: {"feature_groups": None, "class_names": None}}
 
     def __init__(
         self,
@@ -133,6 +136,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         categorical_features: Sequence[int | str] | None = None,
         feature_groups: Any = None,
         output: str = "log_odds",
+        class_names: Sequence[Any] | Mapping[int, Any] | None = None,
         output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
@@ -148,6 +152,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         self.categorical_features = categorical_features
         self.feature_groups = feature_groups
         self.output = output
+        self.class_names = class_names
         self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
@@ -293,11 +298,14 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         fields = {name: np.array([one[name] for one in found]) for name in found[0]}
         outputs = fields["probabilities"]
         by_units = {"probability": outputs, "log-odds": expit(outputs)}
-        return fields | {
-            "labels": self._model.decode(targets),
-            "predictions": self._model.decode(predicted),
-            "probabilities": by_units.get(self._units),
-        }
+        return (
+            fields
+            | self._described(X, targets)
+            | {
+                "predictions": self._model.decode(predicted),
+                "probabilities": by_units.get(self._units),
+            }
+        )
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the columns of `transform`.
@@ -346,8 +354,6 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             _two_classes=model.classes
             if is_binary and model.gives_probabilities
             else None,
-            units=self._units,
-            queries=X,
             _rows=X,
             **self._explain(X, y),
         )
