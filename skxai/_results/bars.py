@@ -7,7 +7,7 @@ import numpy as np
 
 from .._utils.optional import require
 from .._utils.typing import Array
-from .display import cell
+from .display import cell, named
 from .drawing import FONT_SIZE, NEUTRAL, OPPOSES, SUPPORTS, axes, write
 
 _REMAINDER = "unexplained"
@@ -84,6 +84,15 @@ def _draw_group(ax: Any, top: int, first: int, group: Bars, lefts: Any) -> None:
         )
 
 
+def _wording(labels: Array, units: str) -> tuple[str, tuple[str, str]]:
+    """Say what is measured for these `labels`, and what each colour means."""
+    if units == "the prediction":
+        return units, ("raises the prediction", "lowers it")
+    classes = {named("class", cell(label, 30)) for label in labels}
+    name = classes.pop() if len(classes) == 1 else "the class explained"
+    return f"{units} of {name}", (f"supports {name}", f"opposes {name}")
+
+
 def _add_legend(ax: Any, meanings: tuple[str, str]) -> None:
     patch = require("matplotlib.patches", extra="plot").Patch
     legend = ax.legend(
@@ -100,9 +109,7 @@ def _add_legend(ax: Any, meanings: tuple[str, str]) -> None:
         text.set(parse_math=False, usetex=False)
 
 
-def draw_bars(
-    groups: Sequence[Bars], label: str, legend: tuple[str, str], ax: Any
-) -> Any:
+def draw_bars(groups: Sequence[Bars], labels: Array, units: str, ax: Any) -> Any:
     """Draw each query's bars under its heading."""
     names = [
         name
@@ -110,7 +117,8 @@ def draw_bars(
         for name in (f"baseline {group.start:.3g}", *group.names)
     ]
     reach = max((np.abs(g.values) + _finite_errors(g)).max(initial=0) for g in groups)
-    ax, top = _centred_frame(names, reach, label, ax), 0
+    label, legend = _wording(labels, units)
+    ax, top = _centred_frame(names, reach, f"change in {label}", ax), 0
     for group in groups:
         _draw_group(ax, top, top + 1, group, 0)
         top += 1 + len(group.names)
@@ -118,9 +126,7 @@ def draw_bars(
     return ax
 
 
-def draw_waterfalls(
-    groups: Sequence[Bars], label: str, legend: tuple[str, str], ax: Any
-) -> Any:
+def draw_waterfalls(groups: Sequence[Bars], labels: Array, units: str, ax: Any) -> Any:
     """Draw each query's steps from its intercept to its prediction."""
     groups = [group.with_remainder() for group in groups]
     edges = [group.start + np.cumsum([0, *group.values]) for group in groups]
@@ -133,6 +139,7 @@ def draw_waterfalls(
         for name in ("", "baseline", *group.names, "prediction")
     ]
     limits = reached.min() - 0.16 * span, reached.max() + 0.16 * span
+    label, legend = _wording(labels, units)
     ax, top, gap = _frame(names, limits, label, ax), 0, 0.015 * span
     if limits[0] < 0 < limits[1]:
         ax.axvline(0, color="0.75", linewidth=0.8, linestyle=":", zorder=0)

@@ -215,17 +215,8 @@ class TabularExplanation(QueryResult):
             chosen = np.arange(len(self)) if queries is None else chosen
             return self._summary(chosen, top, label, ax)
         groups = [self._bars(query, top) for query in chosen]
-        classes = {named("class", cell(label, 30)) for label in self.labels[chosen]}
-        name = classes.pop() if len(classes) == 1 else "the class explained"
-        legend, units = (
-            (f"supports {name}", f"opposes {name}"),
-            f"{self.units} of {name}",
-        )
-        if self._is_regression:
-            legend, units = ("raises the prediction", "lowers it"), self.units
-        if kind == "bar":
-            return bars.draw_bars(groups, f"change in {units}", legend, ax)
-        return bars.draw_waterfalls(groups, units, legend, ax)
+        draw = bars.draw_bars if kind == "bar" else bars.draw_waterfalls
+        return draw(groups, self.labels[chosen], self.units, ax)
 
     @property
     def _is_regression(self) -> bool:

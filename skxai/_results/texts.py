@@ -131,6 +131,8 @@ class TextExplanation(QueryResult):
             [cell(token, 30) for token in self.tokens[text][order]],
             self.attribution[text][order].tolist(),
             self.std_error[text][order].tolist(),
+            self.intercept[text],
+            self.intercept[text] + self.attribution[text].sum(),
         )
 
     def _highlighted(self, i: int, limit: int) -> highlights.Highlighted:
@@ -177,7 +179,8 @@ class TextExplanation(QueryResult):
         """
         chosen, label = self._chosen(queries), f"change in {self.units}"
         if kind == "bar":
-            return bars.draw_bars([self._bars(i, top) for i in chosen], label, ax)
+            groups = [self._bars(i, top) for i in chosen]
+            return bars.draw_bars(groups, self.labels[chosen], self.units, ax)
         if kind != "text":
             raise ValueError(f'kind must be "text" or "bar", not {kind!r}.')
         texts = [self._highlighted(i, _WORDS_DRAWN) for i in chosen]
