@@ -8,6 +8,7 @@ from ._prototypes import GraphInfluenceSelector, PrototypeSelector
 from ._results import (
     ExampleExplanation,
     FlippingRows,
+    GoodnessOfFit,
     ImageExplanation,
     MetricInfluence,
     TabularExplanation,
@@ -20,6 +21,7 @@ from ._utils.version import __version__
 __all__ = [
     "ExampleExplanation",
     "FlippingRows",
+    "GoodnessOfFit",
     "GraphInfluenceSelector",
     "ImageExplanation",
     "InfluenceExplainer",

@@ -76,7 +76,8 @@ def test_explainer_is_the_stein_operator_on_the_models_score(kernel, container, 
     ).fit(X, y)
     assert_allclose(explainer.transform(X, y), expected, atol=1e-11)
     assert_allclose(
-        explainer.discrepancy(X, y), expected[~np.eye(24, dtype=bool)].mean()
+        explainer.discrepancy(X, y, statistic="stein"),
+        expected[~np.eye(24, dtype=bool)].mean(),
     )
 
 

@@ -32,6 +32,12 @@ def log_odds_gradient(logits: Array, targets: Array) -> Array:
     return chosen - softmax(np.where(chosen, -np.inf, logits), axis=1)
 
 
+def other_classes(proba: Array, targets: Array) -> Array:
+    """Return 1 - p(target), as a sum that does not round to 0 for confident rows."""
+    is_other = targets[:, None] != np.arange(proba.shape[1])
+    return (proba * is_other).sum(axis=1, dtype=np.float64)
+
+
 def per_class(decision: Array) -> Array:
     """Give a binary model's one decision value a column of zeros for class 0."""
     decision = decision.reshape(len(decision), -1)

@@ -2,6 +2,7 @@
 
 from .examples import ExampleExplanation
 from .flipping import FlippingRows
+from .goodness import GoodnessOfFit
 from .images import ImageExplanation
 from .metric import MetricInfluence
 from .tables import TabularExplanation
@@ -10,6 +11,7 @@ from .texts import TextExplanation
 __all__ = [
     "ExampleExplanation",
     "FlippingRows",
+    "GoodnessOfFit",
     "ImageExplanation",
     "MetricInfluence",
     "TabularExplanation",

@@ -1,9 +1,10 @@
 """The Stein-kernel explainer."""
 
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import chain
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -15,12 +16,15 @@ from .._kernels import KERNELS, Cloud, Coordinates, paired_inner
 from .._models.capabilities import alternative
 from .._models.features import gradient_source
 from .._models.gradients import Gradients
+from .._models.links import other_classes
 from .._models.units import SCALE_OPTIONS, feature_units
+from .._results import GoodnessOfFit
 from .._utils.blocks import Buffers, rows_that_fit, tiles
-from .._utils.rows import stack, take
-from .._utils.sklearn_private import Interval, StrOptions, fit_context
+from .._utils.rows import as_rows, is_dataset, n_rows, stack, take
+from .._utils.sklearn_private import Interval, StrOptions, fit_context, validate_params
 from .._utils.typing import Array, Estimator, Rows
 from .bandwidth import auto_gamma
+from .drift import Draws, Reference
 from .kernel import Points, Scored, SteinKernel
 from .neighbors import break_ties
 
@@ -150,6 +154,7 @@ class KSDExplainer(ExampleExplainer):
 
     @fit_context(prefer_skip_nested_validation=False)
     def fit(self, X: Rows, y: Rows = None) -> Self:
+        self.__dict__.pop("_training_set", None)
         inputs = self._read_training(X, y)
         rows = self._differentiate_training_rows(inputs)
         self.scale_ = feature_units(
@@ -253,7 +258,7 @@ class KSDExplainer(ExampleExplainer):
         """Measure how well the rows that explain a prediction reproduce it.
 
         This is the R² with which the mean predicted probabilities of each query's
-        supporting rows rebuild its own. Unlike the discrepancy, it can be compared
+        supporting rows rebuild its own. Unlike the mean kernel, it can be compared
         across kernels, bandwidths and layers. A query with no support is given the
         training rows' mean.
 
@@ -284,30 +289,116 @@ class KSDExplainer(ExampleExplainer):
         )
         return float(1 - error / spread) if spread else 0.0
 
-    def discrepancy(self, X: Rows, y: Rows) -> float:
-        """Estimate the squared kernel Stein discrepancy of the model from some data.
-
-        This is the U-statistic: the kernel's mean over pairs of different rows, at
-        `gamma_`. It takes time quadratic in the number of rows. Labels are discrete,
-        so it is not zero for a perfect model. Compare it between data sets.
+    @validate_params(
+        {"statistic": [StrOptions({"mmd", "stein"})]},
+        prefer_skip_nested_validation=True,
+    )
+    def discrepancy(self, X: Rows, y: Rows = None, *, statistic: str = "mmd") -> float:
+        """Measure how far some rows and their labels are from the training set.
 
         Parameters
         ----------
         X : array-like
             At least two rows.
-        y : array-like of shape (n_rows,)
-            Their labels.
+        y : array-like of shape (n_rows,), optional
+            Their labels. Without them, only the inputs count.
+        statistic : {"mmd", "stein"}, default="mmd"
+            ``"mmd"`` is the squared maximum mean discrepancy from the training rows, of
+            the raw inputs plus that of the labels given the inputs. It is unbiased, so
+            on clean rows it falls on either side of 0. ``"stein"`` is the paper's: the
+            Stein kernel's mean over pairs of different rows. It needs `y` and quadratic
+            time, is not 0 on clean rows, and may fall as they drift.
 
         Returns
         -------
         float
+
+        See Also
+        --------
+        goodness_of_fit : Whether the difference is more than chance.
         """
-        inputs, targets = self._prepare(X, y)
-        if targets is None:
-            targets = self._model.encode(self._model.labels_in(inputs))
-        n = len(targets)
-        if n < 2:
+        inputs, targets = self._prepare_labelled(X, y)
+        if n_rows(inputs) < 2:
             raise ValueError("The discrepancy needs at least two rows.")
+        if statistic == "mmd":
+            return self._training_set.discrepancy(as_rows(X), targets)
+        if targets is None:
+            raise ValueError('statistic="stein" needs the labels, y.')
+        return self._mean_kernel(inputs, targets)
+
+    @validate_params(
+        {
+            "reference": [tuple, None],
+            "n_permutations": [Interval(Integral, 19, None, closed="left")],
+        },
+        prefer_skip_nested_validation=True,
+    )
+    def goodness_of_fit(
+        self,
+        X: Rows,
+        y: Rows = None,
+        *,
+        reference: tuple[Rows, Rows] | None = None,
+        n_permutations: int = 999,
+    ) -> GoodnessOfFit:
+        """Test whether some rows, and their labels, are like the training set.
+
+        The p-values hold however much the model overfits, and whether or not it is
+        calibrated. They take the rows for independent draws.
+
+        Parameters
+        ----------
+        X : array-like
+            The rows to test, in the form of the training rows.
+        y : array-like of shape (n_rows,), optional
+            Their labels. Without them, only the inputs are tested.
+        reference : tuple of rows and labels, optional
+            Clean rows that the model has never seen, to compare with in place of the
+            training set. Both tests then also use the model's probabilities, which
+            adds power where it is far better than a simple classifier, as on photos.
+        n_permutations : int, default=999
+            No p-value is under ``1 / (1 + n_permutations)``.
+
+        Returns
+        -------
+        GoodnessOfFit
+            The p-values, and the `top_k` rows most responsible for each.
+        """
+        inputs, targets = self._prepare_labelled(X, y)
+        clean, X = self._training_set, as_rows(X)
+        if reference is not None:
+            if len(reference) != 2 or reference[1] is None:
+                raise ValueError("reference must be a pair of rows and labels, (X, y).")
+            held_out, known = self._prepare(*reference)
+            assert known is not None
+            rows = as_rows(reference[0])
+            clean = Reference(
+                self._model, rows, known, self._seed, self._proba_of(held_out)
+            )
+        needs_proba = targets is not None or reference is not None
+        proba = self._proba_of(inputs) if needs_proba else None
+        draws = Draws(n_permutations, self._seed + 1, bool(self.verbose))
+        fields = clean.test(X, targets, proba, draws)
+        labels = None if targets is None else self._model.decode(targets)
+        return GoodnessOfFit._from_rows(X, labels, self.top_k, **fields)
+
+    @cached_property
+    def _training_set(self) -> Reference:
+        return Reference(self._model, self.X_train_, self._targets, self._seed)
+
+    def _prepare_labelled(self, X: Rows, y: Rows) -> tuple[Rows, Array | None]:
+        inputs, targets = self._prepare(X, y)
+        if targets is None and is_dataset(inputs):
+            with suppress(ValueError):  # it may have no labels
+                targets = self._model.encode(self._model.labels_in(inputs))
+        return inputs, targets
+
+    def _proba_of(self, inputs: Rows) -> Array:
+        blocks = self._map(self._model.proba, inputs, size=2**13, title="predict")
+        return np.concatenate(list(blocks), dtype=np.float64)
+
+    def _mean_kernel(self, inputs: Rows, targets: Array) -> float:
+        n = len(targets)
         rows = self._gradients(inputs, targets, "gradients")
         points = self._kernel.points(*self._coordinates(rows))
 
@@ -336,12 +427,9 @@ class KSDExplainer(ExampleExplainer):
             Higher is more suspect.
         """
         check_is_fitted(self)
-        n_classes = self._proba.shape[1]
-        # Summed over the other classes, it does not round to 0 for confident rows.
-        is_other = self._targets[:, None] != np.arange(n_classes)
-        doubt = (self._proba * is_other).sum(axis=1, dtype=np.float64)
+        doubt = other_classes(self._proba, self._targets)
         points = Cloud(self._points.z, self._points.norms)
-        return break_ties(doubt, points, self._targets, n_classes)
+        return break_ties(doubt, points, self._targets, self._proba.shape[1])
 
 
 def _rescaled(

@@ -172,7 +172,7 @@ def _sample(X: Matrix) -> Matrix:
 
 def _is_known_kind(X: Matrix, sample: Matrix, columns: _Summary) -> bool:
     return (
-        _have_unit_length(sample)
+        have_unit_length(sample)
         or _are_pixels(columns)
         or _are_orthogonal(X, columns)
         or _have_a_spectrum(columns)
@@ -187,7 +187,7 @@ def typical_differences(X: Matrix) -> Array:
     return result
 
 
-def _have_unit_length(X: Matrix) -> bool:
+def have_unit_length(X: Matrix) -> bool:
     """Tell whether rows have length 1 or 0, as TF-IDF and many embeddings do."""
     lengths = row_norms(X)
     return bool(np.allclose(lengths[lengths > 0], 1, rtol=0, atol=1e-3))

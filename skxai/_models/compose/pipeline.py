@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sklearn.compose import ColumnTransformer
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.pipeline import Pipeline
@@ -54,6 +55,16 @@ def split_pipeline(
     check_output_index(output_index, len(final.estimators_))
     *inner, last = flatten(final.estimators_[output_index])
     return [*steps, ChooseOutput(output_index, len(final.estimators_)), *inner], last
+
+
+def unused_columns(steps: list[Estimator]) -> set[int]:
+    """Return the positions of the raw columns that the preprocessing drops at once."""
+    first = thaw(steps[0]) if steps else None
+    if not isinstance(first, ColumnTransformer):
+        return set()
+    positions = first._transformer_to_input_indices
+    used = (positions[name] for name, part, _ in first.transformers_ if part != "drop")
+    return set(range(first.n_features_in_)).difference(*used)
 
 
 def find_explainer(obj: Estimator, X: Rows) -> tuple[Estimator, Rows]:

@@ -47,7 +47,7 @@ class TableEmbedding:
         opaque = []
         for j in np.flatnonzero(mask | ~self._has_numeric_dtype(X)).tolist():
             levels = _levels(column := self._column(X, j))
-            mask[j] |= _is_declared_category(column) or not all(map(_is_number, levels))
+            mask[j] |= _is_declared_category(column) or not all(map(is_number, levels))
             if mask[j] and not (one_way and len(levels) > max(0.9 * X.shape[0], 9)):
                 self._levels[j] = levels
             elif not mask[j] and any(
@@ -161,7 +161,7 @@ class TableEmbedding:
 
     def _parse(self, X: Any, j: int) -> Array:
         try:
-            return np.array([_number(cell) for cell in _cells(self._column(X, j))])
+            return np.array([number(cell) for cell in cells_of(self._column(X, j))])
         except (TypeError, ValueError) as error:
             name = int(j) if self._frame is None else self._frame.columns[j]
             raise ValueError(
@@ -184,7 +184,7 @@ class TableEmbedding:
 
     def _one_hot(self, X: Any, j: int) -> Matrix:
         """Flag each row's category. One that training lacked gets no flag."""
-        levels, cells = self._levels[j], _cells(self._column(X, j))
+        levels, cells = self._levels[j], cells_of(self._column(X, j))
         known = {cell: levels.get(_key(cell), (0, -1))[1] for cell in set(cells)}
         codes = np.array([known[cell] for cell in cells])
         if not self._has_sparse_levels:
@@ -278,7 +278,8 @@ def _nearest(values: Array, numbers: Array) -> Array:
     return np.where(np.isnan(numbers), len(values) - 1, nearest)
 
 
-def _cells(column: Any) -> list[Any]:
+def cells_of(column: Any) -> list[Any]:
+    """List the cells of a narwhals Series or an array."""
     if isinstance(column, nw.Series):
         return column.to_list()
     # NumPy lists its finest dates as integers.
@@ -294,7 +295,7 @@ def _key(cell: Any) -> Any:
 def _levels(column: Any) -> dict[Any, tuple[int, int]]:
     """Map each category to a row that has it, and to its position."""
     try:
-        found = {cell: row for row, cell in enumerate(_cells(column))}
+        found = {cell: row for row, cell in enumerate(cells_of(column))}
     except TypeError as error:
         raise TypeError(
             f"Each cell of the X argument must be a string, date or number: {error}."
@@ -307,7 +308,7 @@ def _is_declared_category(column: Any) -> bool:
     return isinstance(column, nw.Series) and column.dtype in (nw.Categorical, nw.Enum)
 
 
-def _number(cell: Any) -> float:
+def number(cell: Any) -> float:
     """Read a number, or a date or a duration in seconds."""
     if is_missing(cell):
         return np.nan
@@ -319,12 +320,12 @@ def _number(cell: Any) -> float:
     return cell.total_seconds() if isinstance(cell, timedelta) else float(cell)
 
 
-def _is_number(cell: Any) -> bool:
+def is_number(cell: Any) -> bool:
     """Tell whether a cell is a quantity. Text such as "02139" is a code."""
     if isinstance(cell, str) and cell[:1] == "0" and cell[1:2].isdigit():
         return False
     try:
-        _number(cell)
+        number(cell)
     except (TypeError, ValueError):
         return False
     return True
