@@ -185,14 +185,14 @@ def removal(data):
 
 def forests(data):
     """Forests' LDS, with and without the region around each leaf"""
-    from skxai._influence import forests
+    from skxai._models.sklearn import forest
 
     for name, kind, X, y in tables(data):
         X, y, queries = X[:N_ROWS], y[:N_ROWS], X[N_ROWS : N_ROWS + N_QUERIES]
         make = RandomForestRegressor if kind == "real" else RandomForestClassifier
         row, model = {"data": name}, make(random_state=0).fit(X, y)
-        for column, size in ("leaves alone", 0), ("skxai", forests._REGION_ROWS):
-            forests._REGION_ROWS = size
+        for column, size in ("leaves alone", 0), ("skxai", forest._REGION_ROWS):
+            forest._REGION_ROWS = size
             explainer = InfluenceExplainer(model, memory=common.memory).fit(X, y)
             row[column] = explainer.score(queries)
         yield row

@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -12,16 +12,19 @@ from sklearn.base import (
 )
 from sklearn.utils.validation import check_is_fitted
 
+from .._labels import LabelSearch
 from .._models.compose.recording import fit_on_record
 from .._models.compose.weights import weight_params
 from .._models.copying import is_fitted
 from .._models.targets import for_each_row
-from .._results import ExampleExplanation
+from .._results import ExampleExplanation, LabelIssues
 from .._utils.blocks import Buffers, join_blocks
 from .._utils.rows import as_rows, is_dataset, n_rows, not_empty, spaced, take
 from .._utils.sklearn_private import (
     Interval,
+    StrOptions,
     check_sample_weight,
+    validate_params,
 )
 from .._utils.topk import TopK, check_finite
 from .._utils.typing import Array, Estimator, Rows
@@ -103,6 +106,11 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 ensure_non_negative=True,
             )
         return inputs
+
+    @property
+    def _training_weights(self) -> Array:
+        weights = self.sample_weight_
+        return np.ones(len(self.y_train_)) if weights is None else weights
 
     def _train(
         self, estimator: Estimator, X: Rows, y: Rows, **params: Any
@@ -249,3 +257,55 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
                 "opposing_scores": -lowest.scores,
             }
         return fields
+
+    @validate_params(
+        {
+            "threshold": [Interval(Real, 0, 1, closed="left"), None],
+            "cv": ["cv_object", StrOptions({"auto"})],
+        },
+        prefer_skip_nested_validation=False,
+    )
+    def label_issues(
+        self, *, threshold: float | None = None, cv: Any = "auto"
+    ) -> LabelIssues:
+        """Find the training rows whose labels are probably wrong, and suggest others.
+
+        Each label is compared with predictions that never saw it, under a fitted model
+        of the noise that tells wrong labels from classes that overlap, or from a
+        regressor's ordinary errors. On clean labels few rows or none are listed.
+
+        Parameters
+        ----------
+        threshold : float, optional
+            List the rows whose probability of being wrong is above this. By default it
+            maximises the expected F1, and lies between 1/3 and 1/2.
+        cv : "auto", int, splitter, iterable of splits or None, default="auto"
+            Whether to train copies of the model's last step. ``"auto"`` trains none
+            where `InfluenceExplainer` has the outputs without each row: for linear and
+            kernel models, naive Bayes and random forests. Otherwise it uses three
+            folds, if the model can be trained again. None never trains it.
+
+        Returns
+        -------
+        LabelIssues
+        """
+        check_is_fitted(self)
+        model, X, y = self._model, self.X_train_, self.y_train_
+        search = LabelSearch(
+            model, X, y, self._training_weights, self._seed, self.n_jobs, self.verbose
+        )
+        found, source = search.run(self._left_out_views, cv)
+        indices = found.flagged(threshold)
+        return LabelIssues._from_training(
+            X,
+            indices,
+            labels=model.targets.column(y)[indices],
+            suggested=model.decode(found.suggested[indices]),
+            probabilities=found.probabilities,
+            source=source,
+            _ranking=self._ranked_columns(),
+        )
+
+    def _left_out_views(self) -> list[Array]:
+        """Return any predictions for each row without itself that need no refit."""
+        return []

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from numbers import Integral
 
-import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
@@ -39,11 +38,6 @@ class RetrainingExplainer(ExampleExplainer):
         """Set the fitted attributes that come from those engines."""
         if layers := [name for leaf in leaves for name in leaf.layers]:
             self.layers_ = list(dict.fromkeys(layers))
-
-    @property
-    def _training_weights(self) -> Array:
-        weights = self.sample_weight_
-        return np.ones(len(self.y_train_)) if weights is None else weights
 
     def _make_engine(self, inputs: Rows, *, is_lenient: bool = False) -> Engine:
         if not is_lenient:
@@ -122,6 +116,11 @@ class RetrainingExplainer(ExampleExplainer):
         """
         check_is_fitted(self)
         return check_finite(self._engine.mislabel_scores())
+
+    def _left_out_views(self) -> list[Array]:
+        # In doubt, these may not be the rows that it would have to forget.
+        is_sound = self._engine.forgets_labels and not self._engine.doubt
+        return self._engine.left_out_views() if is_sound else []
 
     def score(self, X: Rows, y: Rows = None) -> float:
         """Measure how well the scores predict real retraining.

@@ -108,6 +108,9 @@ class _CalibratedEngine(OutputEngine):
     def left_out(self) -> Array:
         return self._with_extra(self._base.left_out())
 
+    def predictions(self, outputs: Array) -> Array:
+        return self._base.predictions(outputs[:, : self._width])
+
     def _split(self, outputs: Array) -> tuple[Array, Array]:
         """Return the classifier's response, and the calibrator's outputs."""
         response = self._base.respond(outputs[:, : self._width], self._response)

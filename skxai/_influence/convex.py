@@ -5,8 +5,10 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 from scipy import sparse
+from scipy.special import log_expit
 
 from .._models import Model
+from .._models.links import as_predictions
 from .._models.losses import Squared
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
@@ -43,6 +45,7 @@ class ConvexEngine(Engine):
     ) -> None:
         self._model, self._targets, self._on_loss = model, targets, target == "loss"
         self.convex = convex
+        self.forgets_labels = options.damping in ("auto", 0)
         self._invert = inverter = partial(invert, options=options, seed=seed)
         #: Good enough to check the fit, and for left-out outputs.
         self._rough: list[Removals] = []
@@ -213,6 +216,14 @@ class ConvexEngine(Engine):
 
     def left_out(self) -> Array:
         return np.hstack([part.left_out for part in self._rough])
+
+    def predictions(self, outputs: Array) -> Array:
+        if self.convex.link == "votes" and (codes := self.convex.codes) is not None:
+            # Votes hide how clearly a class won or lost each of its pairs.
+            wins, losses = log_expit(2 * outputs), log_expit(-2 * outputs)
+            return wins @ (codes > 0).T + losses @ (codes < 0).T
+        method = "decision_function" if self._model.is_classifier else "predict"
+        return as_predictions(self.respond(outputs, method), method)
 
     def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
         width = self._columns[0].stop

@@ -38,6 +38,8 @@ class Engine(ABC):
     doubt = ""
     #: Whether it can tell the training rows from others.
     verifies_rows = True
+    #: Whether `left_out` owes nothing to the row's own label, as a refit would not.
+    forgets_labels = False
     #: The memory that `scores` needs for each query, and the most to give it at once.
     query_bytes: float = 0
     max_queries = 512
@@ -85,6 +87,14 @@ class Engine(ABC):
     def left_out(self) -> Array:
         """Return each training row's outputs, as if it had been left out."""
         raise NotImplementedError
+
+    def predictions(self, outputs: Array) -> Array:
+        """Turn outputs into logits before any calibration, or a regressor's values."""
+        raise NotImplementedError
+
+    def left_out_views(self) -> list[Array]:
+        """Return one or more sets of `predictions` for each row without itself."""
+        return [self.predictions(self.left_out())]
 
     def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
         """Return one output with each row minus without it, as (queries, rows).

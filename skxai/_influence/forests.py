@@ -17,15 +17,17 @@ import numpy as np
 from scipy import sparse
 
 from .._models import Model
+from .._models.links import vote_logits
 from .._models.sklearn.forest import Forest, Nodes
 from .._models.training import Training
 from .._utils.blocks import tiles
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine
 
-_REGION_ROWS = 32
 # A label is judged by the smallest node around it that holds this many rows.
 _NEIGHBOURS = 8
+# Rows are judged by the trees that never drew them, if nearly all have this many.
+_MIN_JUDGES = 10
 
 
 class ForestEngine(Engine):
@@ -44,12 +46,11 @@ class ForestEngine(Engine):
         if model.is_classifier:
             self._truth = np.eye(len(model.classes))[training.targets]
         self._mean = np.average(self._truth, axis=0, weights=training.weights)
-        self._regions = [
-            tree.climb(tree.counts[tree.parents] <= _REGION_ROWS)
-            for tree in forest.trees
-        ]
+        self._regions = forest.regions
         self._starts = np.cumsum([0, *(len(tree.counts) for tree in forest.trees)])
         self._by_node = self._row_terms()
+        judges = (forest.weights == 0).sum(axis=0)
+        self.forgets_labels = (judges < _MIN_JUDGES).mean() < 0.01
 
         quantity = "probability" if model.is_classifier else "prediction"
         self.units = f"share of the {quantity} above its mean"
@@ -220,6 +221,13 @@ class ForestEngine(Engine):
             totals += vote * values
             votes += vote
         return totals / votes
+
+    def predictions(self, outputs: Array) -> Array:
+        return vote_logits(outputs) if self._model.is_classifier else outputs[:, 0]
+
+    def left_out_views(self) -> list[Array]:
+        # Regions average out the wrong labels that a leaf of one row would repeat.
+        return list(map(self.predictions, self._forest.out_of_bag()))
 
     def mislabel_scores(self) -> Array:
         return np.square(self.left_out() - self._truth).sum(axis=1)

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from .._models import Model
 from .._models.capabilities import ClosedForm
-from .._models.links import log_odds, per_class
+from .._models.links import as_predictions, log_odds, per_class
 from .._models.training import Training
 from .._utils.blocks import join_blocks, runs
 from .._utils.rows import n_rows, take
@@ -68,6 +68,9 @@ class OutputEngine(Engine):
             return per_class(response)
         return np.log(np.maximum(response, _TINY))
 
+    def predictions(self, outputs: Array) -> Array:
+        return as_predictions(self.respond(outputs, self._method), self._method)
+
     def _explained(self, outputs: Array, targets: Array, *, on_loss: bool) -> Array:
         """Return the explained quantity, or minus the loss."""
         own = np.arange(len(targets)), targets
@@ -111,6 +114,8 @@ class OutputEngine(Engine):
 class ClosedFormEngine(OutputEngine):
     """For a classifier whose logits without a row are known exactly."""
 
+    forgets_labels = True
+
     def __init__(
         self, model: Model, training: Training, target: str, removals: ClosedForm
     ) -> None:
@@ -121,6 +126,9 @@ class ClosedFormEngine(OutputEngine):
         return self._removals.logits(inputs)
 
     def _logits(self, outputs: Array) -> Array:
+        return outputs
+
+    def predictions(self, outputs: Array) -> Array:
         return outputs
 
     def respond(self, outputs: Array, method: str) -> Array:

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from .._models import Model
-from .._models.capabilities import Responder
+from .._models.capabilities import Calibrates, Responder
+from .._models.links import as_predictions
 from .._models.training import Training
 from .._utils.blocks import join_blocks
 from .._utils.rows import dense, n_rows, take
@@ -24,6 +25,7 @@ def inherit_limits(engine: Engine, parts: Sequence[Engine]) -> None:
     engine.doubt = next((part.doubt for part in parts if part.doubt), "")
     engine.caveats = tuple(dict.fromkeys(c for part in parts for c in part.caveats))
     engine.verifies_rows = any(part.verifies_rows for part in parts)
+    engine.forgets_labels = all(part.forgets_labels for part in parts)
     engine.reaches_certainty = any(part.reaches_certainty for part in parts)
 
 
@@ -59,6 +61,8 @@ class MappedEngine(OutputEngine):
             self.units += f", {_SYNTHETIC}"
         if self._sources is not None:
             self.query_bytes += 256 * max(self._sources.shape)
+            # A row's copies and blends would stay behind, and teach its label.
+            self.forgets_labels &= bool(self._sources.sign().sum(axis=0).max() <= 1)
 
     def _credited(self, scores: Array) -> Array:
         """Turn the last axis from the inner training rows into the outer ones."""
@@ -104,6 +108,13 @@ class MappedEngine(OutputEngine):
         rows, first = np.unique(rows, return_index=True)
         outputs[rows] = inner[copies[first]]
         return outputs
+
+    def predictions(self, outputs: Array) -> Array:
+        return self._engine.predictions(outputs)
+
+    def left_out_views(self) -> list[Array]:
+        is_same = self._sources is None
+        return self._engine.left_out_views() if is_same else super().left_out_views()
 
     def self_influence(self) -> Array:
         is_same = self._sources is None
@@ -176,6 +187,13 @@ class CombinedEngine(OutputEngine):
     def left_out(self) -> Array:
         return np.hstack([part.left_out() for part in self._parts])
 
+    def predictions(self, outputs: Array) -> Array:
+        if not isinstance(self._model, Calibrates):
+            return super().predictions(outputs)
+        # A calibrator has seen the labels, and flattens the errors that are sought.
+        pairs = zip(self._parts, self._columns, strict=True)
+        return np.mean([p.predictions(outputs[:, own]) for p, own in pairs], axis=0)
+
     def all_effects(self, inputs: Rows, n_outputs: int) -> Array:
         pairs = zip(self._parts, self._widths, strict=True)
         return np.concatenate(
@@ -193,6 +211,7 @@ class FixedEngine(OutputEngine):
     """A model that the rows did not train. Its outputs are one response."""
 
     verifies_rows = False
+    forgets_labels = True
 
     def __init__(self, model: Model, training: Training, method: str) -> None:
         self._response = method
@@ -207,6 +226,9 @@ class FixedEngine(OutputEngine):
 
     def left_out(self) -> Array:
         return self.outputs(self._training.inputs)
+
+    def predictions(self, outputs: Array) -> Array:
+        return as_predictions(outputs, self._response)
 
     def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
         n_sums = n_rows(inputs) if pooling is None else len(pooling)

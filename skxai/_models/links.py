@@ -46,6 +46,19 @@ def per_class(decision: Array) -> Array:
     return np.hstack([np.zeros_like(decision), decision])
 
 
+def as_predictions(response: Array, method: str) -> Array:
+    """Turn the columns that a `method` gave into logits, or a regressor's values."""
+    if method == "predict_proba":
+        with np.errstate(divide="ignore"):
+            return np.log(np.maximum(response, 0))
+    return response[:, 0] if method == "predict" else per_class(response)
+
+
+def vote_logits(shares: Array) -> Array:
+    """Return logits for a forest's votes, among which a share of 0 is no certainty."""
+    return np.log(shares + 0.02 / shares.shape[1])
+
+
 def normalised(proba: Array) -> Array:
     """Turn one-vs-rest probabilities, or the positive class's, into distributions."""
     if proba.shape[1] == 1:

@@ -4,6 +4,7 @@ from .examples import ExampleExplanation
 from .flipping import FlippingRows
 from .goodness import GoodnessOfFit
 from .images import ImageExplanation
+from .labels import LabelIssues
 from .metric import MetricInfluence
 from .tables import TabularExplanation
 from .texts import TextExplanation
@@ -13,6 +14,7 @@ __all__ = [
     "FlippingRows",
     "GoodnessOfFit",
     "ImageExplanation",
+    "LabelIssues",
     "MetricInfluence",
     "TabularExplanation",
     "TextExplanation",

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 from numpy.random import RandomState
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.feature_selection import SelectFromModel
 from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
+from sklearn.utils import get_tags
 
 from ..._utils.typing import Array, Estimator, Rows
 from ..copying import nested
@@ -28,6 +30,17 @@ def is_cross_fitted(step: Estimator) -> bool:
     """Tell whether a step is known to give other values in training than later."""
     library = type(step).__module__.partition(".")[0]
     return isinstance(step, TargetEncoder) or library == "category_encoders"
+
+
+def is_supervised(step: Estimator) -> bool:
+    """Tell whether a step's values carry the labels of the rows that fitted it."""
+    return any(
+        isinstance(part, SelectFromModel) or get_tags(part).target_tags.required
+        for part in nested(step)
+        if isinstance(part, TransformerMixin)
+        and isinstance(part, BaseEstimator)
+        and not is_cross_fitted(part)
+    )
 
 
 def is_seeded(obj: Any) -> bool:

@@ -24,6 +24,7 @@ _FORESTS = (
     ensemble.ExtraTreesRegressor,
 )
 _TREES_PROVED = 3
+_REGION_ROWS = 32
 
 
 class Nodes:
@@ -65,6 +66,26 @@ class Forest:
     doubt: str
     #: Gives the (trees, rows) leaves that other rows reach.
     apply: Callable[[Rows], Array]
+
+    @cached_property
+    def regions(self) -> list[Array]:
+        """For each tree and node, the largest node of a few dozen rows around it."""
+        return [t.climb(t.counts[t.parents] <= _REGION_ROWS) for t in self.trees]
+
+    def out_of_bag(self) -> Array:
+        """Return the training rows' mean values in the trees that never drew them.
+
+        They are (2, rows, columns): those of the leaves, and of the regions around.
+        """
+        is_out = self.weights == 0
+        is_out[:, ~is_out.any(axis=0)] = True
+        totals = np.zeros((2, is_out.shape[1], self.trees[0].values.shape[1]))
+        for t, (nodes, regions) in enumerate(
+            zip(self.trees, self.regions, strict=True)
+        ):
+            leaves = self.leaves[t, rows := np.flatnonzero(is_out[t])]
+            totals[:, rows] += nodes.values[np.array([leaves, regions[leaves]])]
+        return totals / is_out.sum(axis=0)[:, None]
 
 
 class ForestModel(Model):

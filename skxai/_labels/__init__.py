@@ -1,0 +1,5 @@
+"""Deciding which training labels are wrong."""
+
+from .search import LabelSearch
+
+__all__ = ["LabelSearch"]
