@@ -1,8 +1,11 @@
-"""LimeTabularExplainer against lime, on three real tables."""
+"""LimeTabularExplainer against lime and shap, on three real tables."""
+
+from functools import partial
 
 import lime.lime_tabular
 import numpy as np
 import pandas as pd
+import shap
 from common import adult, main, spambase, timed
 from scipy.special import expit
 from sklearn.compose import make_column_selector, make_column_transformer
@@ -16,7 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from skxai import LimeTabularExplainer
 from skxai.metrics import deletion_gap, explanation_distance
 
-N_QUERIES = 100
+N_QUERIES, N_TIMED = 100, 40
 
 
 def tables(data):
@@ -50,9 +53,9 @@ def speed(data):
                 train, categorical_features=categories
             )
             fit, _ = timed(lambda: ours.fit(train))
-            rows = test[:N_QUERIES]
-            batched, _ = timed(lambda: ours.explain(rows))
-            singly, _ = timed(lambda: [ours.explain(row[None]) for row in rows])
+            rows = test[:N_TIMED]
+            batched, _ = timed(lambda: ours.explain(rows), 2)
+            singly, _ = timed(lambda: [ours.explain(row[None]) for row in rows], 2)
             theirs, _ = timed(
                 lambda: [peer.explain_instance(r, model.predict_proba) for r in rows], 2
             )
@@ -121,6 +124,12 @@ def detectability(samples, real):
     ).mean()
 
 
+def relative_change(a, b):
+    """Return the length of two explanations' difference over that of their mean."""
+    sizes = np.linalg.norm([a - b, (a + b) / 2], axis=-1)
+    return np.mean(sizes[0] / sizes[1])
+
+
 def quality(data):
     """A boosted model on 100 held-out queries, with lime reporting every column"""
     for name, train, test, y, categories in tables(data):
@@ -135,15 +144,76 @@ def quality(data):
                 run(model, train, queries, others, categories, seed) for seed in (0, 1)
             )
             errors = np.take_along_axis(outputs, near, axis=1) - truth
-            sizes = np.linalg.norm([a - b, (a + b) / 2], axis=-1)
             yield {
                 "data": name,
                 "method": method,
                 "seeds: scale-free": explanation_distance(a, b, scale_free=True).mean(),
-                "seeds: relative": np.mean(sizes[0] / sizes[1]),
+                "seeds: relative": relative_change(a, b),
                 "deletion gap": deletion_gap(model, queries, a, background=train),
                 "error nearby": np.sqrt(np.square(errors).mean()),
                 "detection AUC": detectability(samples, others[:1000]),
+            }
+
+
+def shap_methods(model, train, categories, budget):
+    """Return functions from queries and a seed to log-odds attributions for class 1."""
+
+    def skxai(queries, seed):
+        explainer = LimeTabularExplainer(
+            model, categorical_features=categories, random_state=seed
+        )
+        return explainer.fit(train).transform(queries, 1)
+
+    def background(size, seed):
+        rows = shap.sample(train, size, random_state=seed)
+        return shap.maskers.Independent(rows, max_samples=size)
+
+    def permutation(queries, seed, size=100, max_evals=500):
+        explainer = shap.PermutationExplainer(
+            model.decision_function, background(size, seed), seed=seed
+        )
+        return explainer(queries, max_evals=max_evals, silent=True).values
+
+    def tree(queries, seed, size=100):
+        explainer = shap.TreeExplainer(model, size and background(size, seed))
+        return explainer.shap_values(queries, check_additivity=False)
+
+    # At equal calls: two passes there and back came nearer the truth than one or four.
+    passes = 2 * (2 * train.shape[1] + 1)
+    return {
+        "skxai": skxai,
+        "Permutation, equal calls": partial(
+            permutation, size=budget // passes, max_evals=passes
+        ),
+        "Permutation, defaults": permutation,
+        "Tree, 100 background rows": tree,
+        "Tree, path-dependent": partial(tree, size=None),
+    }
+
+
+def against_shap(data):
+    """A boosted model's log-odds on 40 held-out queries, as means of two seeds"""
+    for name, train, test, y, categories in tables(data):
+        model = HistGradientBoostingClassifier(random_state=0).fit(train, y)
+        queries = test[:N_TIMED]
+        signs = 2 * model.predict(queries)[:, None] - 1
+        ours = LimeTabularExplainer(model, categorical_features=categories).fit(train)
+        budget = len(ours.sample(queries[:1]))
+        for method, run in shap_methods(model, train, categories, budget).items():
+            run(queries[:1], 0)  # which compiles shap's loops
+            seconds, (a, b) = zip(
+                *(timed(partial(run, queries, seed), 1) for seed in (0, 1)), strict=True
+            )
+            gaps = [
+                deletion_gap(model, queries, signs * x, background=train)
+                for x in (a, b)
+            ]
+            yield {
+                "data": name,
+                "method": method,
+                "ms a row, with set-up": 1000 * np.mean(seconds) / len(queries),
+                "deletion gap": np.mean(gaps),
+                "seeds: relative": relative_change(a, b),
             }
 
 
@@ -167,4 +237,4 @@ def raw_frame(data):
 
 
 if __name__ == "__main__":
-    main(speed, quality, raw_frame)
+    main(speed, quality, against_shap, raw_frame)

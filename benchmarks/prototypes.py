@@ -69,19 +69,23 @@ def our_run(split, size, labels, seed):
 
 
 def against_apricot(data):
-    """The default, as a mean of 5 seeds, against apricot's facility location"""
+    """The default against apricot's facility location, as means of 5 runs each"""
     for name, split, sizes in [
         ("USPS", usps(data), SIZES),
         *((n, s, (110,)) for n, s in others(data)),
     ]:
         X, y = split[:2]
+        facility_location(X[:200], 5)  # which starts numba
         for size in sizes:
             common_part = {"data": name, "rows": size}
             for method, labels in ("labels", y), ("no labels", None):
                 runs = [our_run(split, size, labels, seed) for seed in range(5)]
                 means = pd.DataFrame(runs).mean().to_dict()
                 yield common_part | {"method": f"skxai, {method}"} | means
-            seconds, rows = common.timed(partial(facility_location, X, size), 2)
+            peer = [
+                common.timed(partial(facility_location, X, size), 1) for _ in range(5)
+            ]
+            seconds, rows = np.mean([seconds for seconds, _ in peer]), peer[0][1]
             yield common_part | {
                 "method": "apricot",
                 **judged(split, rows),
@@ -114,7 +118,7 @@ def against_mmd_critic(data):
 
         (our_time, our_rows), (their_time, their_rows) = (
             common.timed(ours),
-            common.timed(theirs, 2),
+            common.timed(theirs),
         )
         yield {
             "rows": size,

@@ -1,5 +1,6 @@
 """Kernels and bandwidths: arrays in, arrays out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -183,14 +184,30 @@ class Kernel:
     def sums(self, a: Cloud, weights: Array) -> Array:
         """Return ``self(a, a) @ weights``, in half the time."""
         result, weights = np.zeros(a.size), weights.astype(a.norms.dtype)
-        parts = [(rows, a.take(rows)) for rows in runs(a.size, _TILE)]
-        matmul = Buffers().matmul("tile")
-        for (rows, own), (columns, other) in combinations_with_replacement(parts, 2):
-            tile = self(own, other, matmul)
+        for rows, columns, tile in self._upper_tiles(a):
             result[rows] += tile @ weights[columns]
             if rows != columns:
                 result[columns] += weights[rows] @ tile
         return result
+
+    def _upper_tiles(self, a: Cloud) -> Iterator[tuple[slice, slice, Array]]:
+        """Yield the tiles of ``self(a, a)`` from its diagonal up, in one buffer."""
+        parts = [(rows, a.take(rows)) for rows in runs(a.size, _TILE)]
+        matmul = Buffers().matmul("tile")
+        if self.name != "rbf" or sparse.issparse(a.X):
+            for (rows, own), (columns, other) in combinations_with_replacement(
+                parts, 2
+            ):
+                yield rows, columns, self(own, other, matmul)
+            return
+        # With two more columns, the product is the exponent. That saves four passes.
+        right = np.column_stack([a.X, np.ones_like(a.norms), a.norms])
+        for i, (rows, own) in enumerate(parts):
+            left = np.column_stack([-2 * own.X, own.norms, np.ones_like(own.norms)])
+            left *= -self.gamma
+            for columns, _ in parts[i:]:
+                tile = matmul(left, right[columns].T)
+                yield rows, columns, np.exp(np.minimum(tile, 0, out=tile), out=tile)
 
 
 def make_kernel(name: str, gamma: float | str, X: Matrix) -> Kernel:

@@ -12,6 +12,7 @@ from lightgbm import LGBMClassifier
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_diabetes, load_digits, make_blobs, make_moons
@@ -539,3 +540,24 @@ def test_infinity_is_a_boosters_most_extreme_value(Selector, convert):
         found.transform(convert(rows[:1])), found.transform(convert(extreme)), atol=0.1
     )
     assert found.to_frame()["n_rows"].sum() == len(rows)
+
+
+@pytest.mark.parametrize(("gamma", "n_classes"), [(0.3, 1), (0.3, 3), (1e-5, 1)])
+def test_screening_in_single_precision_changes_no_pick(gamma, n_classes):
+    rng = np.random.default_rng(0)
+    # Each row has a twin that single precision cannot tell from it.
+    rows = np.tile(rng.normal(size=(1024, 5)), (2, 1)) + 1e-7 * rng.normal(
+        size=(2048, 5)
+    )
+    labels = np.tile(np.arange(1024) % n_classes, 2)
+    K = np.exp(-gamma * cdist(rows, rows, "sqeuclidean")) * (labels[:, None] == labels)
+    means, picks = K.mean(axis=1), []
+    for size in range(1, 13):
+        gains = means - K[picks].sum(axis=0) / size
+        gains[picks] = -np.inf
+        picks.append(gains.argmax())
+    selector = PrototypeSelector(12, 0, method="mmd", gamma=gamma, scale=False)
+    found = selector.fit(rows, labels).prototype_indices_
+    # Under a flat kernel, twins differ by less than double precision's rounding.
+    period = 2048 if gamma > 0.1 else 1024
+    assert_array_equal(found % period, np.array(picks) % period)

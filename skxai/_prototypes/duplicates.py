@@ -54,6 +54,8 @@ class Candidates(NamedTuple):
 
     def merged(self, sets: Array, kernel: Kernel) -> "Candidates":
         """Merge each of the `sets` of equal rows into one."""
+        if sets[-1] == len(sets) - 1:
+            return self
         pairs = sets * (self.groups.max() + 1) + self.groups
         _, firsts, codes = np.unique(pairs, return_index=True, return_inverse=True)
         votes, owners = np.bincount(codes, self.weights), sets[firsts]

@@ -14,6 +14,9 @@ from .outliers import distances_from_middle
 
 # The vote among prototypes is this many times sharper than the kernel.
 _SHARPNESS = 5
+# A row's stake in a prototype fades this many times slower than its vote, since the
+# prototype may come closer.
+_LEEWAY = 1.25
 
 
 def _first_best(gains: Array) -> int:
@@ -116,6 +119,10 @@ class _Coverage:
             nearest[rows] = distances[slots, own]
             distances[slots, own] = np.inf
 
+    def indifference(self, slot: int) -> Array:
+        """Rank the rows, from the one with the most at stake if `slot` moves."""
+        return self.distances[slot]
+
     def gains(self, slot: int, rows: Array, offered: Array) -> Array:
         """Return each row's worth with `slot` at the `offered` distances from it.
 
@@ -136,7 +143,7 @@ class _Coverage:
 class _Accuracy:
     """Each row's chance p that a soft nearest prototype is right, as log(1 + p)."""
 
-    candidates, cells_in_reach, passes = 96, 40, 3
+    candidates, cells_in_reach, passes = 64, 20, 3
 
     def __init__(
         self, distances: Array, gamma: float, slot_groups: Array, groups: Array
@@ -160,14 +167,23 @@ class _Accuracy:
         self._all += votes
         self._right += votes * (self._groups == self._slot_groups[slot])
 
+    def _without(self, slot: int, rows: slice | Array) -> tuple[Array, Array, Array]:
+        """Mask the rows in the class of `slot`, and sum others' right and all votes."""
+        same = self._groups[rows] == self._slot_groups[slot]
+        own = self._votes(self.distances[slot, rows], rows)
+        right, total = self._right[rows] - own * same, self._all[rows] - own
+        return same, np.maximum(right, 0), np.maximum(total, 1e-30)
+
+    def indifference(self, slot: int) -> Array:
+        # A row cares if it is near enough to heed `slot`, and others vote otherwise.
+        same, right, total = self._without(slot, slice(None))
+        lead = _SHARPNESS * self._gamma * (self.distances[slot] - self._offset)
+        remoteness = np.maximum(lead + np.log(total), 0) / _LEEWAY
+        return remoteness - np.log(np.abs(same - right / total) + 1e-9)
+
     def gains(self, slot: int, rows: Array, offered: Array) -> Array:
-        same, own = (
-            self._groups[rows] == self._slot_groups[slot],
-            self._votes(self.distances[slot, rows], rows),
-        )
-        right, total = (
-            np.maximum(rest, 0).astype(offered.dtype)
-            for rest in (self._right[rows] - own * same, self._all[rows] - own)
+        same, right, total = (
+            x.astype(offered.dtype) for x in self._without(slot, rows)
         )
         new = self._votes(offered, rows, out=offered)
         share = np.multiply(new, same, out=self._buffers("share", new.shape, new.dtype))
@@ -182,10 +198,18 @@ class _Accuracy:
         self._count(slot, 1)
 
 
+def _lowest(values: Array, n: int) -> Array:
+    """Return the positions of the `n` lowest values, in order."""
+    found = (
+        np.argpartition(values, n)[:n] if n < len(values) else np.arange(len(values))
+    )
+    return found[np.argsort(values[found], kind="stable")]
+
+
 def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
     """Replace each prototype in turn by the best of the rows near it.
 
-    Only the rows around a prototype are weighed, as the others hardly notice.
+    Only the rows with the most at stake are weighed, as the others hardly notice.
     """
     cloud, weights, groups = pool.cloud, pool.weights, pool.groups
     distances = cloud.take(picks).distances(cloud)
@@ -200,6 +224,7 @@ def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
     )
     matmul = Buffers().matmul("offered")
     is_free = ~np.isin(np.arange(cloud.size), picks)
+    members = {group: np.flatnonzero(groups == group) for group in set(groups[picks])}
     # After the full passes, only the prototypes that are still moving get another turn.
     turns = deque(np.tile(np.arange(len(picks)), worth.passes))
     for _ in range((worth.passes + 1) * len(picks)):
@@ -207,11 +232,11 @@ def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
             break
         slot = turns.popleft()
         pick = picks[slot]
-        near = np.argpartition(distances[slot], reach - 1)[:reach]
-        near = near[np.argsort(distances[slot, near], kind="stable")]
+        near = np.argpartition(worth.indifference(slot), reach - 1)[:reach]
+        peers = members[groups[pick]]
+        peers = peers[is_free[peers]]
         candidates = np.append(
-            pick,
-            near[is_free[near] & (groups[near] == groups[pick])][: worth.candidates],
+            pick, peers[_lowest(distances[slot, peers], worth.candidates)]
         )
         offered = cloud.take(candidates).distances(cloud.take(near), matmul)
         if has_classes:

@@ -15,7 +15,9 @@ from .critic import (
     best_weights,
     greedy_criticisms,
     greedy_prototypes,
+    group_sums,
     kernel_means,
+    mmd_prototypes,
 )
 from .duplicates import Candidates, equal_rows, first_of_each
 from .graph import high_pass, highest_first, leave_out_mmd, neighbor_graph
@@ -251,23 +253,20 @@ class PrototypeSelector(BaseSelector):
         picks = typical[
             summarise(pool.take(typical), self.n_prototypes, self.gamma_, self._seed)
         ]
-        shares = best_weights(self._kernel, pool.cloud, pool.weights, picks)
-        criticisms = picks[:0]
-        if n_criticisms:
-            means = self._means(pool)
+        means = self._means(pool) if n_criticisms else None
+        shares, criticisms = self._weights(pool, picks, means), picks[:0]
+        if means is not None:
             criticisms = self._criticise(pool, means, picks, shares, n_criticisms)
         order = np.argsort(-shares, kind="stable")
         return picks[order], shares[order], criticisms
 
     def _by_mmd(self, pool: Candidates, n_criticisms: int) -> _Selection:
-        means = self._means(pool)
-        picks = greedy_prototypes(
-            self._kernel, pool.cloud, means, pool.groups, self.n_prototypes
+        picks, means = mmd_prototypes(
+            self._kernel, pool.cloud, pool.weights, pool.groups, self.n_prototypes
         )
         equal = np.full(len(picks), 1 / len(picks))
         criticisms = self._criticise(pool, means, picks, equal, n_criticisms)
-        shares = best_weights(self._kernel, pool.cloud, pool.weights, picks)
-        return picks, shares, criticisms
+        return picks, self._weights(pool, picks, means), criticisms
 
     def _by_graph(self, pool: Candidates, n_criticisms: int) -> _Selection:
         cloud, groups = pool.cloud, pool.groups
@@ -284,11 +283,20 @@ class PrototypeSelector(BaseSelector):
         picks = greedy_prototypes(
             self._kernel, cloud.take(calm), means, groups[calm], self.n_prototypes
         )
-        shares = best_weights(self._kernel, cloud, pool.weights, calm[picks])
+        shares = self._weights(pool, calm[picks], None)
         return calm[picks], shares, order[:n_criticisms]
 
     def _means(self, pool: Candidates) -> Array:
         return kernel_means(self._kernel, pool.cloud, pool.weights, pool.groups)
+
+    def _weights(self, pool: Candidates, picks: Array, means: Array | None) -> Array:
+        """Weigh the picks, reusing any `_means` that are over all rows."""
+        chosen = pool.cloud.take(picks)
+        if means is None or pool.groups.any():
+            own = self._kernel.times(chosen, pool.cloud, pool.weights)
+        else:
+            own = means[picks]
+        return best_weights(self._kernel, chosen, own)
 
     def _criticise(
         self, pool: Candidates, means: Array, picks: Array, shares: Array, n: int
@@ -296,12 +304,7 @@ class PrototypeSelector(BaseSelector):
         if not n:
             return picks[:0]
         cloud, groups = pool.cloud, pool.groups
-        by_group = shares[:, None] * (
-            groups[picks, None] == np.arange(groups.max() + 1)
-        )
-        summary = self._kernel.times(cloud, cloud.take(picks), by_group)[
-            np.arange(cloud.size), groups
-        ]
+        summary = group_sums(self._kernel, cloud, groups, slice(None), picks, shares)
         return greedy_criticisms(self._kernel, cloud, means - summary, picks, n)
 
     def _roles(self) -> tuple[dict[str, Array], dict[str, Array]]:

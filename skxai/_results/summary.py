@@ -11,7 +11,7 @@ from .drawing import OPPOSES, SUPPORTS, Group, Line, View, draw
 
 _HEADINGS = {
     "prototype": "Prototypes",
-    "criticism": "Criticisms: rows that the prototypes represent badly",
+    "criticism": "Criticisms",
     "selected": "Selected rows",
 }
 
@@ -62,6 +62,8 @@ class Picks(NamedTuple):
             [self.rows],
             view,
             "stands for",
-            "Each pick stands for the training rows that are nearest to it",
+            "Each pick stands for the training rows nearest to it"
+            + ". The prototypes represent the criticisms badly"
+            * ("criticism" in groups),
             ax,
         )
