@@ -30,7 +30,7 @@ SHARES = 0.03, 0.1, 0.2
 MODELS = {
     "linear": LogisticRegression(max_iter=1000),
     "forest": RandomForestClassifier(random_state=0),
-    "boosted": LGBMClassifier(verbose=-1, random_state=0),
+    "boosted": LGBMClassifier(verbose=-1, n_jobs=1, random_state=0),
     "net": MLPClassifier(64, max_iter=50, learning_rate_init=3e-3, random_state=0),
 }
 

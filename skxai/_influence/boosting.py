@@ -103,19 +103,41 @@ class BoostingEngine(Engine):
         return targets, (effects[:, tile] for tile in tiles(*effects.shape[::-1]))
 
     def self_influence(self) -> Array:
-        history, n = self._history, len(self._targets)
+        history, rows = self._history, np.arange(len(self._targets))
         directions = self._directions(history.end, self._targets)
+        return self._paired(history.leaves, directions, rows)
 
-        def exact(rows: Array) -> Array:
-            effects = self._each(history.leaves[:, rows], directions[:, rows])
-            return effects[:, rows].diagonal().copy()
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        start, leaves = self._booster.run(inputs)
+        margins = self._ensemble.margins(start, leaves)
+        return self._paired(leaves, self._directions(margins, targets), rows)
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        leaves, units = self._booster.run(inputs)[1], np.eye(len(self._ensemble.start))
+        directions = (np.outer(unit, np.ones(len(rows))) for unit in units)
+        return np.column_stack([self._paired(leaves, d, rows) for d in directions])
+
+    def _paired(self, leaves: Array, directions: Array, rows: Array) -> Array:
+        """Return the effect on each query of its own one of `rows`, as in `_each`."""
+        history, n = self._history, len(rows)
+
+        def exact(pairs: Array) -> Array:
+            effects = self._each(leaves[:, pairs], directions[:, pairs])
+            return effects[np.arange(len(pairs)), rows[pairs]]
 
         if n * history.y.size * len(self._ensemble.rounds) <= _EXACT_DIAGONAL_CELLS:
             return np.hstack(
                 [exact(np.arange(n)[run]) for run in runs(n, self._pass_width)]
             )
-        # The other rows undo much the same share of every row's own effect.
-        direct = (directions * sum(own_effects(self._booster))).sum(axis=0)
+        direct = np.zeros(n)
+        rounds = zip(self._ensemble.rounds, own_effects(self._booster), strict=True)
+        for trees, effects in rounds:
+            for tree in trees:
+                is_shared = leaves[tree.position] == history.leaves[tree.position, rows]
+                direct += (
+                    is_shared * directions[tree.output] * effects[tree.output, rows]
+                )
+        # The other rows undo much the same share of every row's direct effect.
         # The sample favours the large effects, as a sum of them would.
         order = np.argsort(abs(direct))
         totals = abs(direct[order]).cumsum()

@@ -145,6 +145,10 @@ class ParametricEngine(_CalibratedEngine):
         shape = len(self._effects), *effects.shape[1:]
         return np.concatenate([effects, np.broadcast_to(self._effects[:, None], shape)])
 
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        effects = self._base.paired_effects(inputs, rows)
+        return np.hstack([effects, self._effects[:, rows].T])
+
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         own = pooling[self._width :].sum(axis=2).T @ self._effects
         return own + self._base.pooled_effects(inputs, pooling[: self._width])
@@ -192,6 +196,18 @@ class IsotonicEngine(_CalibratedEngine):
         for row, lines in enumerate(self._lines):
             changes[:, row] -= _on_lines(scores[:, row], lines)
         return np.concatenate([effects, np.moveaxis(changes, 2, 0)])
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        effects = self._base.paired_effects(inputs, rows)
+        moved = self._base.respond(self._base.outputs(inputs) - effects, self._response)
+        scores = self._calibrator.scores(moved)
+        after = [
+            _on_lines(own[None], self._lines[row])
+            for own, row in zip(scores, rows, strict=True)
+        ]
+        return np.hstack(
+            [effects, _on_lines(scores, self._replayed) - np.vstack(after)]
+        )
 
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         blocks = effects_by_block(self, inputs, (len(pooling), len(self._lines)))

@@ -12,7 +12,7 @@ from .._models.links import as_predictions
 from .._models.losses import Squared
 from .._models.objective import ConvexModel, Objective
 from .._models.training import other_rows
-from .._utils.blocks import Buffers, check_fits, tiles
+from .._utils.blocks import Buffers, check_fits, rows_that_fit, runs, tiles
 from .._utils.parallel import with_progress
 from .._utils.typing import Array, Matrix, Rows
 from .engine import Engine, Measure
@@ -275,9 +275,24 @@ class ConvexEngine(Engine):
     def self_influence(self) -> Array:
         outputs = np.hstack([part.objective.outputs for part in self._parts])
         steps = np.hstack([part.own_step for part in self._parts])
+        return self._scores_of(outputs, steps, self._targets)
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        X, blocks = self._model.numeric(inputs), []
+        for run in runs(len(rows), rows_that_fit(self.query_bytes)):
+            pairs = zip(self._parts, self._forward(X[run])[0], strict=True)
+            blocks.append(np.hstack([p.paired_steps(x, rows[run]) for p, x in pairs]))
+        return -np.vstack(blocks)
+
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        steps = -self.paired_effects(inputs, rows)
+        return self._scores_of(self.outputs(inputs), steps, targets)
+
+    def _scores_of(self, outputs: Array, steps: Array, targets: Array) -> Array:
+        """Score one removal for each query, by the step that its outputs take."""
         if self._on_loss:
-            return self._loss_change(outputs, steps, self.convex.labels(self._targets))
-        explained, directions = self.convex.explained(outputs, self._targets)
+            return self._loss_change(outputs, steps, self.convex.labels(targets))
+        explained, directions = self.convex.explained(outputs, targets)
         return self._through_link(explained, -(directions * steps).sum(axis=1))
 
     def mislabel_scores(self) -> Array:

@@ -107,6 +107,14 @@ class Engine(ABC):
         """Return the (K, queries, rows) effects on every output."""
         return np.array([self.effects(inputs, k) for k in range(n_outputs)])
 
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        """Return the (queries, K) effects on each query of its own one of `rows`."""
+        raise NotImplementedError
+
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        """Return each query's score for its own one of `rows`, and for no others."""
+        raise NotImplementedError
+
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         """Sum effects over outputs and queries, by (K, sums, queries) weights."""
         return np.sum(

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
+from .._kernels import paired_inner
 from .._models import Model
 from .._models.links import vote_logits
 from .._models.sklearn.forest import Forest, Nodes
@@ -185,13 +186,29 @@ class ForestEngine(Engine):
         return targets, (shares[:, tile] for tile in tiles(*shares.shape[::-1]))
 
     def self_influence(self) -> Array:
-        leaves, terms = self._forest.leaves, self._by_node.T
+        rows = np.arange(len(self._targets))
+        return self._paired_scores(self._forest.leaves, self._targets, rows)
+
+    def _paired_shares(self, leaves: Array, columns: Array, rows: Array) -> Array:
+        """Return each query's `_shares` for its own one of `rows`."""
+        nodes = self._nodes(leaves)
+        values = np.ones(nodes.shape)
         if self._model.is_classifier:
-            nodes, lifts = self._nodes(leaves), 1 - self._mean[self._targets]
-            terms = terms * self._spread(
-                nodes, lifts - self._offsets(nodes, self._targets)
-            )
-        return self._on_target(terms.sum(axis=1)[:, None], leaves, self._targets)[:, 0]
+            values *= (self._targets[rows] == columns) - self._mean[columns]
+            values -= self._offsets(nodes, columns)
+        return paired_inner(self._by_node.T.tocsr()[rows], self._spread(nodes, values))
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        leaves = self._forest.apply(inputs)
+        columns = (np.full(len(rows), k) for k in range(len(self._mean)))
+        return np.column_stack([self._paired_shares(leaves, k, rows) for k in columns])
+
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        return self._paired_scores(self._forest.apply(inputs), targets, rows)
+
+    def _paired_scores(self, leaves: Array, targets: Array, rows: Array) -> Array:
+        shares = self._paired_shares(leaves, self._columns(targets), rows)
+        return self._on_target(shares[:, None], leaves, targets)[:, 0]
 
     def outputs(self, inputs: Rows) -> Array:
         return self._outputs(self._forest.apply(inputs))

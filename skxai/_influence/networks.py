@@ -121,6 +121,19 @@ class NetworkEngine(Engine):
             blocks.append(scores if pooling is None else pooling[:, run] @ scores)
         return stack(blocks) if pooling is None else np.sum(blocks, axis=0)
 
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        scores = np.zeros(len(rows))
+        for run in runs(len(rows), self.block_size):
+            asked = self._queries(take(inputs, run), targets[run], repeat(None))
+            for term, queries in zip(self.terms, asked, strict=True):
+                own = np.arange(len(queries.targets))
+                scores[run] += term.pair_scores(queries, own, rows[run])
+        return scores
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        classes = (np.full(len(rows), k) for k in self._classes)
+        return np.column_stack([self.paired_scores(inputs, k, rows) for k in classes])
+
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         n = len(self._training.targets)
         each = (t.tiles(t.pooled(inputs, self._classes, pooling)) for t in self.terms)

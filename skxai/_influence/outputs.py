@@ -9,7 +9,7 @@ from .._models import Model
 from .._models.capabilities import ClosedForm
 from .._models.links import as_predictions, log_odds, per_class
 from .._models.training import Training
-from .._utils.blocks import join_blocks, runs
+from .._utils.blocks import runs
 from .._utils.rows import n_rows, take
 from .._utils.typing import Array, Rows
 from .engine import Engine
@@ -17,15 +17,6 @@ from .engine import Engine
 # The outputs of a block of queries without each row should stay in the cache.
 _BLOCK_CELLS = 2**20
 _TINY = 1e-300
-
-
-def diagonal(engine: Engine, inputs: Rows, targets: Array) -> Array:
-    """Score each training row for itself by scoring every pair, a block at a time."""
-    n, blocks = len(targets), []
-    for rows in runs(n, engine.block_size):
-        tiles = engine.scores(take(inputs, rows), targets[rows])[1]
-        blocks.append(join_blocks(tiles, n, axis=1)[:, rows].diagonal().copy())
-    return np.concatenate(blocks)
 
 
 def effects_by_block(
@@ -101,8 +92,17 @@ class OutputEngine(Engine):
         scores = before[:, None] - after.reshape(len(targets), -1)
         return targets, iter([scores * effects.any(axis=0)])
 
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        outputs, effects = self.outputs(inputs), self.paired_effects(inputs, rows)
+        before, after = (
+            self._explained(each, targets, on_loss=self._on_loss)
+            for each in (outputs, outputs - effects)
+        )
+        return (before - after) * effects.any(axis=1)
+
     def self_influence(self) -> Array:
-        return diagonal(self, self._training.inputs, self._training.targets)
+        inputs, targets = self._training.inputs, self._training.targets
+        return self.paired_scores(inputs, targets, np.arange(len(targets)))
 
     def mislabel_scores(self) -> Array:
         on_loss = not self._model.is_classifier
@@ -137,12 +137,9 @@ class ClosedFormEngine(OutputEngine):
     def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
         return self._removals.effects(inputs, output, pooling)
 
-    def left_out(self) -> Array:
-        return self.outputs(self._training.inputs) - self._removals.own_effects()
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        return self._removals.paired_effects(inputs, rows)
 
-    def self_influence(self) -> Array:
-        with_row, without = (
-            self._explained(outputs, self._training.targets, on_loss=self._on_loss)
-            for outputs in (self.outputs(self._training.inputs), self.left_out())
-        )
-        return with_row - without
+    def left_out(self) -> Array:
+        inputs, rows = self._training.inputs, np.arange(len(self._training.targets))
+        return self.outputs(inputs) - self.paired_effects(inputs, rows)

@@ -14,7 +14,7 @@ with the row, and its gradient is added to g_i.
 import numpy as np
 from scipy import sparse
 
-from .._kernels import inner
+from .._kernels import inner, paired_inner
 from .._models.losses import Hinge
 from .._models.objective import Objective
 from .._utils.blocks import runs
@@ -126,6 +126,21 @@ class Removals:
             steps += self.inverse.solve(pushes[:, None])
         if self.shares is not None:
             steps += self.penalty_step * self.shares[rows]
+        return steps
+
+    def paired_steps(self, features: Matrix, rows: Array) -> Array:
+        """Return how far each query's outputs move without its own one of `rows`."""
+        steps, own = self.own_step[rows], self.objective.design[rows]
+        # Only a query that is not the row itself, up to rounding, needs a solve.
+        gaps = features - own
+        others = np.flatnonzero(
+            paired_inner(gaps, gaps) > 1e-12 * paired_inner(own, own)
+        )
+        for run in runs(len(others), self.inverse.max_columns):
+            moves = self.parameter_steps(rows[others[run]])
+            steps[others[run]] = np.einsum(
+                "qd,dkq->qk", dense(features[others[run]]), moves
+            )
         return steps
 
     def steps(self, responses: Array, rows: slice, matmul: Matmul = np.matmul) -> Array:

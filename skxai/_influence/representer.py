@@ -132,6 +132,10 @@ class RepresenterEngine(Engine):
             tile *= self.values[rows].T.take(columns, axis=0, out=values, mode="wrap")
             yield tile
 
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        products = paired_inner(_last_layer(self._net, inputs)[0], self._features[rows])
+        return products * self.values[rows, targets if self._is_classifier else 0]
+
     def outputs(self, inputs: Rows) -> Array:
         return _last_layer(self._net, inputs)[0] @ self.coef
 

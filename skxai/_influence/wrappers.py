@@ -93,6 +93,29 @@ class MappedEngine(OutputEngine):
             self._engine.all_effects(self._prepare(inputs), n_outputs)
         )
 
+    def _pairs(self, inputs: Rows, rows: Array) -> tuple[Rows, Array, Matrix]:
+        """Pair each query with every inner row that comes from its own one of `rows`.
+
+        Return the pairs' inputs and inner rows, and the (queries, pairs) credits.
+        """
+        credits = sparse.csr_array(self._credits.T)[rows]
+        asking = np.arange(len(rows)).repeat(np.diff(credits.indptr))
+        sums = sparse.csr_array((credits.data, np.arange(len(asking)), credits.indptr))
+        return take(self._prepare(inputs), asking), credits.indices, sums
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        if self._sources is None:
+            return self._engine.paired_effects(self._prepare(inputs), rows)
+        inputs, inner, credits = self._pairs(inputs, rows)
+        return credits @ self._engine.paired_effects(inputs, inner)
+
+    def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
+        if self._sources is None:
+            return self._engine.paired_scores(self._prepare(inputs), targets, rows)
+        inputs, inner, credits = self._pairs(inputs, rows)
+        targets = targets.repeat(np.diff(credits.indptr))
+        return credits @ self._engine.paired_scores(inputs, targets, inner)
+
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         return self._credited(
             self._engine.pooled_effects(self._prepare(inputs), pooling)
@@ -200,6 +223,9 @@ class CombinedEngine(OutputEngine):
             [part.all_effects(inputs, width) for part, width in pairs]
         )
 
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        return np.hstack([part.paired_effects(inputs, rows) for part in self._parts])
+
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         pairs = zip(self._parts, self._columns, strict=True)
         return np.sum(
@@ -233,3 +259,6 @@ class FixedEngine(OutputEngine):
     def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
         n_sums = n_rows(inputs) if pooling is None else len(pooling)
         return np.zeros((n_sums, len(self._training.targets)))
+
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        return np.zeros((len(rows), self._n_outputs))

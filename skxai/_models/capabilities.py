@@ -55,8 +55,8 @@ class ClosedForm(Protocol):
     def effects(self, inputs: Rows, output: int, pooling: Array | None) -> Array:
         """Return one logit with each row minus without it, as `Engine.effects` does."""
 
-    def own_effects(self) -> Array:
-        """Return each training row's effect on its own logits."""
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        """Return the effects on each query's logits of its own one of `rows`."""
 
 
 @runtime_checkable

@@ -112,19 +112,26 @@ class Counts:
         )
         return found + counted * prior
 
-    def own_effects(self) -> Array:
-        logits = self._X @ self._model.estimator.feature_log_prob_.T
-        lengths = self._X.sum(axis=1)
+    def paired_effects(self, inputs: Rows, rows: Array) -> Array:
+        X = self._sparse(inputs)
+        logits, lengths = X @ self._model.estimator.feature_log_prob_.T, X.sum(axis=1)
         columns = [
-            self._effects(k, paired_inner(self._X, falls), lengths, logits[:, k])
-            + prior
+            self._effects(k, paired_inner(X, falls[rows]), lengths, logits[:, k], rows)
+            + prior[rows]
             for k, (falls, _, prior) in enumerate(self._changes)
         ]
         return np.column_stack(columns)
 
-    def _effects(self, k: int, products: Array, lengths: Array, logits: Array) -> Array:
+    def _effects(
+        self,
+        k: int,
+        products: Array,
+        lengths: Array,
+        logits: Array,
+        rows: Array | slice = slice(None),
+    ) -> Array:
         """Finish class k's effects from the queries' products with the falls."""
-        falls, total, _ = self._changes[k]
+        falls, total = self._changes[k][0], self._changes[k][1][rows]
         effects = products - lengths * total
         if not self._is_complement:
             return effects
@@ -132,7 +139,7 @@ class Counts:
             return -effects
         # The weights are divided by their sum, which falls too.
         counts = self._counts[k]
-        fall = falls.sum(axis=1) - len(counts) * total
+        fall = falls.sum(axis=1)[rows] - len(counts) * total
         return (effects - logits * fall) / (np.log(counts / counts.sum()).sum() - fall)
 
 
