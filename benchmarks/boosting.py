@@ -161,7 +161,8 @@ def lds(data):
         row |= {
             name: mean_spearman(masks @ s.T, outputs) for name, s in methods.items()
         }
-        yield row | {"ratio": row["skxai"] / row["BoostIn"]}
+        lead = common.lds(masks, outputs, methods["skxai"], methods["BoostIn"])
+        yield row | {"lead over BoostIn": common.with_error(*lead)}
 
 
 def removal(data):

@@ -94,15 +94,6 @@ def cnn_case(n, side=24):
     return trained_net(CNN(), X, X.mean(axis=(2, 3)).argmax(axis=1))
 
 
-def neighbours(X, y, model, queries):
-    """Predict the rows, and find the queries' nearest among what the last step gets."""
-    model.predict_proba(X), model.predict_proba(queries)
-    if hasattr(model, "steps"):
-        X, queries = model[:-1].transform(X), model[:-1].transform(queries)
-    X, queries = (A.reshape(A.shape[0], -1) for A in (X, queries))
-    NearestNeighbors(algorithm="brute").fit(X).kneighbors(queries)
-
-
 def pyinfluence(X, y, model, queries):
     scores = InfluenceFunctions("prediction").fit(model, X, y).explain(queries)
     np.argpartition(scores, [4, -5])
@@ -128,10 +119,6 @@ def apricot(X, y, model, queries):
         .ranking
     )
     NearestNeighbors(n_neighbors=3).fit(X[picks]).kneighbors(queries)
-
-
-def knn_graph(X, y, model, queries):
-    NearestNeighbors(n_neighbors=10, algorithm="brute").fit(X).kneighbors_graph()
 
 
 def lime_table(X, y, model, queries):
@@ -165,36 +152,29 @@ def lime_image(X, y, net, queries):
     )
 
 
-LINEAR = {
-    "KSD": neighbours,
-    "Influence": pyinfluence,
-    "TracIn": neighbours,
-    "Representer": neighbours,
-    "Prototypes": apricot,
-    "Graph": knn_graph,
-    "LIME table": lime_table,
-}
-BY_NEIGHBOURS = dict.fromkeys(["KSD", "Influence", "TracIn", "Representer"], neighbours)
+ON_TABLES = ["KSD", "Influence", "Prototypes", "Graph", "LIME table"]
+ON_NETS = ["KSD", "Influence", "TracIn", "Representer"]
+LINEAR = {"Influence": pyinfluence, "Prototypes": apricot, "LIME table": lime_table}
+NETS = {"Influence": captum, "TracIn": captum}
+#: Each input, the estimators that take it, and the peers that do too.
 CASES = {
-    "300 x 10": (partial(dense_case, 300, 10), LINEAR),
-    "15,000 x 40": (partial(dense_case, 15_000, 40), LINEAR),
-    "sparse 15,000 x 20,000": (
-        partial(sparse_case, 15_000, 20_000),
-        BY_NEIGHBOURS | dict.fromkeys(["Prototypes", "Graph"], knn_graph),
-    ),
+    "300 x 10": (partial(dense_case, 300, 10), ON_TABLES, LINEAR),
+    "15,000 x 40": (partial(dense_case, 15_000, 40), ON_TABLES, LINEAR),
+    "sparse 15,000 x 20,000": (partial(sparse_case, 15_000, 20_000), ON_TABLES[:4], {}),
     "frame 20,000 x 12, boosted": (
         partial(frame_case, 20_000),
-        {"KSD": neighbours, "Influence": neighbours, "LIME table": lime_table},
+        ["KSD", "Influence", "LIME table"],
+        {"LIME table": lime_table},
     ),
     "MLP, 10,000 x 64": (
         partial(mlp_case, 10_000),
-        BY_NEIGHBOURS
-        | {"Influence": captum, "TracIn": captum, "LIME table": lime_table},
+        [*ON_NETS, "LIME table"],
+        NETS | {"LIME table": lime_table},
     ),
     "CNN, 2,000 x 3 x 24 x 24": (
         partial(cnn_case, 2000),
-        BY_NEIGHBOURS
-        | {"Influence": captum, "TracIn": captum, "LIME image": lime_image},
+        [*ON_NETS, "LIME image"],
+        NETS | {"LIME image": lime_image},
     ),
 }
 
@@ -205,11 +185,19 @@ def best_time(function):
     return seconds if seconds > 1 else min(seconds, timed(function, 2)[0])
 
 
+def side_by_side(*functions):
+    """Time each as often as the others: three times, or once if any is slow."""
+    seconds = np.array([timed(function, 1)[0] for function in functions])
+    if seconds.max() > 3:
+        return seconds
+    return np.minimum(seconds, [timed(function, 2)[0] for function in functions])
+
+
 def interfaces(data):
     """Seconds. Many is 2,000 queries, or 40 for LIME, and the others take a tenth"""
-    for case, (make_case, baselines) in CASES.items():
+    for case, (make_case, names, peers) in CASES.items():
         X, y, model = make_case()
-        for name, baseline in baselines.items():
+        for name in names:
             n = 40 if name.startswith("LIME") else 2000
             many = take(X, np.arange(n) % len(y))
             few, one = take(many, slice(n // 10)), take(many, slice(1))
@@ -232,16 +220,14 @@ def interfaces(data):
                 }.items()
             }
             unfitted = clone(explainer)
-            theirs = best_time(lambda: baseline(X, y, model, many))
-            yield (
-                {"input": case, "estimator": name}
-                | row
-                | {
-                    "MB": round(peak_mb(lambda: unfitted.fit(X, y).explain(many))),
-                    "baseline": baseline.__name__,
-                    "times as fast": theirs / (row["fit"] + row["many"]),
-                }
-            )
+            row["MB"] = round(peak_mb(lambda: unfitted.fit(X, y).explain(many)))
+            if peer := peers.get(name):
+                ours, theirs = side_by_side(
+                    lambda: unfitted.fit(X, y).explain(many),
+                    lambda: peer(X, y, model, many),
+                )
+                row |= {"peer": peer.__name__, "times as fast": theirs / ours}
+            yield {"input": case, "estimator": name} | row
 
 
 def million(data):
