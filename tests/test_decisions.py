@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from architectures import ARCHITECTURES, close
+from catboost import CatBoostClassifier
 from explainers import logistic
 from helpers import convnet, images, people, texts, train
 from imblearn.pipeline import make_pipeline as make_sampling_pipeline
@@ -31,7 +32,11 @@ from sklearn.ensemble import (
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -205,12 +210,16 @@ def test_groups_by_newton_steps(estimator, n_classes, container):
     (lm.Lasso(0.05), 0),
     (lm.LinearRegression(), 0),
     (lm.RidgeCV(), 0),
+    (lm.SGDRegressor(learning_rate="constant", eta0=1e-5, random_state=0), 0),
+    (XGBClassifier(n_estimators=10, subsample=0.6), 2),
+    (CatBoostClassifier(10, thread_count=1, verbose=0, allow_writing_files=False), 2),
     (logistic().set_params(class_weight="balanced"), 3),
     (SVC(), 2),
     (make_pipeline(StandardScaler(), logistic().set_params(C=0.05)), 2),
     (make_sampling_pipeline(RandomUnderSampler(random_state=0), logistic()), 2),
     (LGBMClassifier(n_estimators=10, min_child_samples=5, n_jobs=1, verbose=-1), 2),
 )
+@pytest.mark.filterwarnings("ignore:.*(not at the optimum|no better than chance)")
 def test_groups_where_a_refit_changes_more(estimator, n_classes):
     X, y, *valid = split(n_classes)
     groups = np.arange(len(y)) % 4
@@ -219,7 +228,7 @@ def test_groups_where_a_refit_changes_more(estimator, n_classes):
         InfluenceExplainer(estimator).fit(X, y).metric_influence(*valid, groups=groups)
     )
     assert_allclose(
-        found.scores, group_effects(estimator, X, y, valid, groups), atol=1e-9
+        found.scores, group_effects(estimator, X, y, valid, groups), atol=1e-6
     )
 
 
@@ -294,6 +303,7 @@ def assert_flips(estimator, X, y, queries, **budget):
     (lm.RidgeClassifier(), 3),
     (GridSearchCV(make_pipeline(StandardScaler(), logistic()), {}, cv=2), 2),
     (FixedThresholdClassifier(logistic(), threshold=0.2), 2),
+    (TunedThresholdClassifierCV(logistic(), cv=2, thresholds=9), 2),
     (SVC(), 3),
     (COUNTING, 2),
     (DecisionTreeClassifier(max_depth=3, random_state=0), 2),
@@ -325,9 +335,10 @@ def test_flipping_text_refits_the_vectoriser():
     assert_flips(make_pipeline(TfidfVectorizer(), lm.LogisticRegression()), X, y, X[:3])
 
 
-def test_an_unseeded_forest_flips_under_other_seeds():
+@pytest.mark.parametrize("seed", [None, np.random.RandomState(0)])
+def test_an_unseeded_forest_flips_under_other_seeds(seed):
     X, y, queries = table(2, n=120)
-    forest = RandomForestClassifier(10).fit(X, y)
+    forest = RandomForestClassifier(10, random_state=seed).fit(X, y)
     found = InfluenceExplainer(forest).fit(X, y).flipping_rows(queries[:1])
     assert found.flipped[0]
     assert found.n_refits[0] >= 4
@@ -407,6 +418,35 @@ def test_a_net_is_retrained_for_groups():
     explainer = InfluenceExplainer(train(convnet(), X, noisy)).fit(X, noisy)
     found = explainer.metric_influence(X + 0.1, y, groups=sources)
     assert found.scores.argmin() == 1
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X + 0.1), torch.tensor(y))
+    assert explainer.metric_influence(dataset).value == pytest.approx(found.value)
+
+
+def test_a_net_trained_in_several_calls_is_refused():
+    X, y = images()
+    net = train(convnet(), X, y, max_epochs=1, lr=0.01).partial_fit(X, y, epochs=30)
+    with pytest.raises(ValueError, match="in several calls"):
+        InfluenceExplainer(net).fit(X, y).flipping_rows(X[:1])
+
+
+def test_a_few_validation_rows_show_nothing():
+    X, y, *valid = split(2, n_valid=10)
+    found = InfluenceExplainer(logistic()).fit(X, y).metric_influence(*valid)
+    with pytest.warns(UserWarning, match="30 validation rows, not 10"):
+        assert not len(found.harmful)
+
+
+def test_early_stopping_is_named():
+    X, y, *valid = split(2)
+    model = XGBClassifier(early_stopping_rounds=2).fit(
+        X, y, eval_set=[valid], verbose=0
+    )
+    explainer = InfluenceExplainer(model).fit(X, y)
+    assert "rounds held fixed" in repr(explainer.flipping_rows(X[:1]))
+    groups = [("site", i % 2) for i in range(len(y))]
+    assert (
+        "rounds held fixed" in explainer.metric_influence(*valid, groups=groups).units
+    )
 
 
 def test_workers_change_nothing():

@@ -4,13 +4,14 @@ from functools import partial
 from numbers import Integral
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from .._models import Model
 from .._models.copying import replaced
-from .._models.refitting import learns_its_objective
+from .._models.refitting import held_in_refits, learns_its_objective
 from .._results import FlippingRows, MetricInfluence
 from .._utils.parallel import map_blocks
-from .._utils.rows import as_rows, n_rows
+from .._utils.rows import as_rows, is_dataset, n_rows, take
 from .._utils.sklearn_private import (
     Interval,
     RealNotInt,
@@ -64,7 +65,8 @@ class DecidingExplainer(NetworkExplainer):
             Validation rows, which the model was not trained on.
         y : label or array-like of shape (n_rows,), optional
             Their labels, or for ``"prediction"`` the class whose probability counts.
-            By default, the predicted class. A regressor's loss needs it.
+            By default a Dataset's own labels, or the predicted class. A regressor's
+            loss needs it.
         metric : {"loss", "prediction"}, default="loss"
             ``"loss"`` scores the mean loss without the row minus that with it, so
             positive helps. ``"prediction"`` scores the mean prediction or probability
@@ -97,7 +99,12 @@ class DecidingExplainer(NetworkExplainer):
         >>> set(source[found.harmful].tolist())
         {'east'}
         """
-        inputs, targets = self._prepare(X := as_rows(X), y)
+        X = as_rows(X)
+        X = take(X, np.arange(n_rows(X)))  # a copy, as `harmful` may be read later
+        if y is None and metric == "loss" and is_dataset(X):
+            check_is_fitted(self)
+            y = self._model.labels_in(self._model.prepare(X))
+        inputs, targets = self._prepare(X, y)
         measured = self._metric(inputs, targets, metric, sample_weight)
         refit, newton = self._retrainers(X, inputs)
         folds, members = (
@@ -120,11 +127,14 @@ class DecidingExplainer(NetworkExplainer):
         can_judge = y is not None and metric == "loss" and measured.weights.min() >= 0
         change = "rise" if measured.is_loss else "fall"
         change = f"its {change} without the {'row' if names is None else 'group'}"
+        name = f"{'mean' if sample_weight is None else 'weighted'} {measured.name}"
+        if y is None and self._model.is_classifier:
+            name += " of the predicted classes"
         return MetricInfluence._from_training(
             self.X_train_,
             scores=check_finite(scores).sum(axis=0),
             groups=names,
-            metric=f"{'mean' if sample_weight is None else 'weighted'} {measured.name}",
+            metric=name,
             value=measured.value(refit.respond(measured.method)),
             units=", ".join([change, *caveats]),
             _is_loss=measured.is_loss,
@@ -162,6 +172,7 @@ class DecidingExplainer(NetworkExplainer):
             self.X_train_,
             self.y_train_,
             self.sample_weight_,
+            held_in_refits(self.estimator_, self._model),
             plain._refitted_engine,
         )
         engine, rows = self._engine, np.arange(len(self.y_train_))
@@ -171,7 +182,10 @@ class DecidingExplainer(NetworkExplainer):
             return refit, None
         X = self._model.numeric(inputs)
         features = [own.features(X) for own in engine.convex.objectives]
-        is_exact = is_penalised(engine.convex) and not learns_its_objective(self._model)
+        # A solver that stops short of the optimum would do so again.
+        is_exact = is_penalised(engine.convex) and not (
+            engine.doubt or engine.convex.stopped or learns_its_objective(self._model)
+        )
         return refit, NewtonSteps(engine.convex, engine.optima(), features, is_exact)
 
     def _refitted_engine(
@@ -234,11 +248,14 @@ class DecidingExplainer(NetworkExplainer):
             )
         n = len(self.y_train_)
         limit = max_rows if isinstance(max_rows, Integral) else max(1, max_rows * n)
-        is_random = self._retrainers(X, inputs)[0].prove()[1]
+        refit = self._retrainers(X, inputs)[0]
+        twin, is_random = refit.prove()
+        is_unstable = twin.model.predict(twin.inputs) != self._model.predict(inputs)
         search = partial(self._flip, int(limit), max_refits, is_random)
         found = map_blocks(
             search,
             X,
+            is_unstable,
             size=1,
             n_jobs=self.n_jobs,
             prefer="processes",
@@ -255,13 +272,20 @@ class DecidingExplainer(NetworkExplainer):
             n_refits=np.array(n_refits),
             max_rows=int(limit),
             max_refits=max_refits,
+            caveats=refit.training.held,
             queries=X,
             _ranking=self._ranked_columns(),
         )
 
     def _flip(
-        self, max_rows: int, max_refits: int, is_random: bool, query: Rows
+        self,
+        max_rows: int,
+        max_refits: int,
+        is_random: bool,
+        query: Rows,
+        is_unstable: Array,
     ) -> tuple[Array, int, int, int]:
         refit, newton = self._retrainers(query, self._model.prepare(query))
         search = FlipSearch(refit, max_rows, max_refits, is_random=is_random)
-        return search.run(newton), search.target, search.new_target, search.n_refits
+        rows = search.run(newton, is_unstable=is_unstable[0])
+        return rows, search.target, search.new_target, search.n_refits

@@ -34,9 +34,14 @@ class FlipSearch:
         #: The predicted target, and the one without the rows that were last confirmed.
         self.target = self.new_target = int(refit.model.predict(refit.inputs)[0])
 
-    def run(self, newton: NewtonSteps | None) -> Array:
-        """Return the rows in the order of their removal, or none."""
+    def run(self, newton: NewtonSteps | None, *, is_unstable: bool) -> Array:
+        """Return the rows in the order of their removal, or none.
+
+        `is_unstable` says that one refit on all rows has changed the prediction.
+        """
         rows = np.zeros(0, dtype=np.intp)
+        if is_unstable and self._flips(rows):
+            return rows
         state: Retrained = self._refit
         if newton is not None:
             rows, state = self._by_newton_steps(newton)
@@ -51,8 +56,8 @@ class FlipSearch:
             if len(more := self._grown(state, rows, growth)) == len(rows):
                 break
             if (kept := self._confirm(more)) is None:
-                # A set that only just flips a random model would not under other seeds.
-                if self._is_random:
+                # A set that only just flips would not under other seeds or rounds.
+                if self._is_random or self._refit.model.stopped_early:
                     return more
                 return _shortest(more, len(rows), self._flips)
             rows, state = more, kept

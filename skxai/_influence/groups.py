@@ -9,7 +9,11 @@ from .retraining import NewtonSteps, Refit, Retrained, cheapest_exact
 
 def encode_groups(groups: Rows, n: int) -> tuple[Array, Array]:
     """Return the sorted labels, and each training row's position among them."""
-    labels = as_labels(groups)
+    if isinstance(groups, str):
+        raise ValueError(f"groups takes the labels themselves, as in X[{groups!r}].")
+    # NumPy would spread a tuple, such as (site, year), over columns.
+    is_list = isinstance(groups, list) and any(isinstance(g, tuple) for g in groups[:1])
+    labels = np.fromiter(groups, object) if is_list else as_labels(groups)
     if labels.shape != (n,):
         raise ValueError(
             f"groups needs one label for each of the {n} rows given to fit, but has "

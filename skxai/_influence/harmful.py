@@ -19,6 +19,7 @@ from .retraining import Refit, Retrained, TrainingSet
 
 # The halves' gains rise and fall together, so this is only about two true errors.
 _STANDARD_ERRORS = 3
+_FEWEST_ROWS = 30
 _GROWTH = 1.6
 # Small sets may gain too little to show, and losing most rows is no cleaning.
 _LEAST_SHARE, _MAX_SHARE = 0.1, 0.5
@@ -88,13 +89,17 @@ class Drops:
 
     def _best_size(self, scores: Array) -> int:
         rankings, counts = list(map(_negative, scores)), self.metric.weights > 0
+        if (n := counts.sum()) < _FEWEST_ROWS:
+            raise ValueError(f"That takes {_FEWEST_ROWS} validation rows, not {n}.")
+        # The error is itself uncertain, as a few rows carry most of a loss.
+        threshold = _STANDARD_ERRORS * np.sqrt(1 + 2 * _FEWEST_ROWS / n)
         best, best_gain, highest, misses = 0, 0.0, -np.inf, 0
         for size in _sizes(scores.shape[1], max(map(len, rankings))):
             gains = -self._baseline
             for ranking, other in zip(rankings, self.folds[::-1], strict=True):
                 gains[other] += self._gains(ranking[:size])[other]
             gain, error = gains.sum(), gains[counts].std() * np.sqrt(counts.sum())
-            if gain > _STANDARD_ERRORS * error and gain > best_gain * 1.02:
+            if gain > threshold * error and gain > best_gain * 1.02:
                 best, best_gain = size, gain
             misses = misses + 1 if gain < highest - error / 2 or gain < -error else 0
             highest = max(highest, gain)

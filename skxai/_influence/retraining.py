@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class TrainingSet:
     X: Rows
     y: Array
     weights: Array | None
+    #: What a refit copies from the model, in words.
+    held: tuple[str, ...]
     #: Makes the engine of a model like this one, given its rows, labels and weights.
     make_engine: Callable[[Model, Rows, Array, Array | None], Engine]
 
@@ -91,7 +93,7 @@ class Refit(Retrained):
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        return ("by refits",)
+        return "by refits", *self.training.held
 
     def without(self, removed: Array) -> Self:
         kept = np.flatnonzero(~removed)
@@ -120,36 +122,43 @@ class Refit(Retrained):
         """
         nothing = np.zeros(len(self.training.y), dtype=bool)
         twins: list[Self] = []
-        distance, noise = np.inf, 0.0
+        samples: list[Array] = []
+        own = self._sample(self)
+        spread = (
+            np.linalg.norm(own - own.mean(axis=0)) + 1e-9 * np.linalg.norm(own) or 1
+        )
+        distance: Any = np.inf
+        noise: Any = 0.0
         for seed in range(self.seed, self.seed + _TRIES):
             twin = replace(self, seed=seed).without(nothing)
-            distance = min(distance, self._distance(twin))
-            noise = max([noise, *map(twin._distance, twins)])
+            found = self._sample(twin)
+            distance = min(distance, np.linalg.norm(found - own) / spread)
+            noise = max([noise, *(np.linalg.norm(found - s) / spread for s in samples)])
             twins.append(twin)
+            samples.append(found)
             if distance < (max(_ALIKE, 1.5 * noise) if len(twins) > 1 else _SAME):
-                return twins[0], noise > _SAME
+                return twins[0], bool(noise > _SAME)
             if len(twins) > 1 and noise < _SAME:
                 break
         raise ValueError(
             f"Trained again on the same rows, {self.model.name} predicts otherwise, so "
-            "a refit says nothing of this model. It may be pretrained, have had "
-            "further arguments to fit, or have lost its settings in a file. Give them "
-            "back with set_params, or explain clone(model), which fit trains."
+            "a refit says nothing of this model. It may be pretrained, have been "
+            "trained in several calls or with further arguments, or have lost its "
+            "settings in a file. Give them back with set_params, or explain "
+            "clone(model), which fit trains."
         )
 
-    def _distance(self, other: Self) -> float:
-        """Compare responses to some rows and queries, relative to their spread."""
-        samples = [
-            take(X, spaced(n_rows(X), _PROBE_ROWS))
-            for X in (self.training.X, self.queries)
-        ]
-        method = self.model.methods[-1]
-        own, others = (
-            np.vstack([model.respond(model.prepare(X), method) for X in samples])
-            for model in (self.model, other.model)
+    def _sample(self, other: Self) -> Array:
+        """Return a model's responses to some training rows and queries."""
+        model, method = other.model, self.model.methods[-1]
+        return np.vstack(
+            [
+                model.respond(
+                    model.prepare(take(X, spaced(n_rows(X), _PROBE_ROWS))), method
+                )
+                for X in (self.training.X, self.queries)
+            ]
         )
-        spread = np.linalg.norm(own - own.mean(axis=0)) + 1e-9 * np.linalg.norm(own)
-        return float(np.linalg.norm(own - others) / (spread or 1))
 
     def support(self, winner: int, rival: int) -> Array:
         engine = self.engine or self.training.make_engine(

@@ -343,6 +343,11 @@ class Model:
         """What a refit of this wrapper would change, and influence holds fixed."""
         return ()
 
+    @property
+    def stopped_early(self) -> bool:
+        """Whether rows that it does not keep set its rounds, which refits then copy."""
+        return False
+
     def trained_rows(self, labels: Array) -> Array | None:
         """Return a mask without the rows held out for validation, or None if unknown.
 

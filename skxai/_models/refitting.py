@@ -8,12 +8,13 @@ from sklearn.utils import get_tags
 
 from .._utils.randomness import kept_random_state
 from .._utils.rows import as_rows
+from .._utils.sklearn_private import BaseSearchCV
 from .._utils.typing import Array, Estimator, Rows
 from .base import Model
 from .compose.pipeline import ChooseOutput
 from .compose.recording import for_other_rows, is_sampler
-from .compose.weights import weight_params
-from .copying import replaced
+from .compose.weights import requests_weights, weight_params
+from .copying import nested, replaced, thaw
 from .targets import as_labels
 
 
@@ -42,14 +43,29 @@ def refit(
                 y = as_labels(y)
             elif not (relearn and _learns(step)):
                 X = step.transform(X)
-            elif hasattr(step := for_other_rows(step, seed), "fit_transform"):
-                X = step.fit_transform(X, y)
             else:
-                X = step.fit(X, y).transform(X)
+                step = for_other_rows(step, seed)
+                X = _fit_transform(step, X, y, weights)
             steps.append(step)
         inputs = replaced(model, steps=[]).prepare(X)
         with weight_params(model.estimator, weights) as params:
             return replaced(model, steps=steps).retrained(inputs, y, seed, **params)
+
+
+def _fit_transform(step: Estimator, X: Rows, y: Array, weights: Array | None) -> Rows:
+    with weight_params(step, weights if requests_weights(step) else None) as params:
+        if hasattr(step, "fit_transform"):
+            return step.fit_transform(X, y, **params)
+        return step.fit(X, y, **params).transform(X)
+
+
+def held_in_refits(estimator: Estimator, model: Model) -> tuple[str, ...]:
+    """Say what `refit` copies that the user's training of `estimator` would choose."""
+    is_searched = any(isinstance(p, BaseSearchCV) for p in nested(thaw(estimator)))
+    return (
+        *["with what the search chose held fixed"] * is_searched,
+        *["with the number of rounds held fixed"] * model.stopped_early,
+    )
 
 
 def _learns(step: Estimator) -> bool:

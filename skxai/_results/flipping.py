@@ -24,7 +24,8 @@ class FlippingRows(QueryResult):
     ----------
     indices : list of ndarray
         For each query, positions in the data given to `fit`, in the order in which
-        they were chosen. Empty where no set was found.
+        they were chosen. Empty where no set was found, and where a refit on all rows
+        flips the prediction already.
     flipped : ndarray of bool, of shape (n_queries,)
         Whether a real refit without them changed the prediction.
     labels, new_labels : ndarray of shape (n_queries,)
@@ -33,6 +34,8 @@ class FlippingRows(QueryResult):
         The real refits that each search took.
     max_rows, max_refits : int
         The budget of each search.
+    caveats : tuple of str
+        What those refits copied from the model that its training had chosen.
     queries : array-like
         The rows that were explained.
     """
@@ -44,6 +47,7 @@ class FlippingRows(QueryResult):
     n_refits: Array
     max_rows: int
     max_refits: int
+    caveats: tuple[str, ...]
     queries: Rows
     # Only the rows that were found are kept, so that sharing a result shares no others.
     _positions: Array
@@ -66,9 +70,10 @@ class FlippingRows(QueryResult):
 
         Its columns are ``query`` and ``row`` (pandas index labels, or else positions),
         ``label``, ``flipped``, ``new_label``, ``rank`` and ``row_label``, then the
-        row's own columns or text. A query that did not flip has one line, with no row.
+        row's own columns or text. A query with no such rows has one line.
         """
         pd = require("pandas", extra="plot")
+        has_rows = np.array([len(rows) > 0 for rows in self.indices])
         sizes = [max(len(rows), 1) for rows in self.indices]
         query, names = np.arange(len(self)).repeat(sizes), self._query_names()
         table = pd.DataFrame(
@@ -91,7 +96,7 @@ class FlippingRows(QueryResult):
         if len(slots):
             rows = display.with_raw_columns(rows, self._rows, slots)
         rows = rows.rename(columns={name: f"{name}_raw" for name in table.columns})
-        return table.join(rows.set_axis(np.flatnonzero(self.flipped[query])))
+        return table.join(rows.set_axis(np.flatnonzero(has_rows[query])))
 
     def _verdict(self, query: int) -> str:
         if not self.flipped[query]:
@@ -99,6 +104,8 @@ class FlippingRows(QueryResult):
                 f"not flipped within {self.max_rows} rows and {self.max_refits} refits"
             )
         n, label = len(self.indices[query]), display.cell(self.new_labels[query], 20)
+        if not n:
+            return f"becomes {label} by chance, in a refit on all rows"
         verdict = (
             f"becomes {label} without {f'these {n} rows' if n > 1 else 'this row'}"
         )
@@ -174,4 +181,5 @@ class FlippingRows(QueryResult):
 
     def _about(self) -> str:
         n = self.flipped.sum()
-        return f"Refits without some training rows flipped {n} of {len(self)}"
+        about = f"Refits without some training rows flipped {n} of {len(self)}"
+        return ", ".join([about, *self.caveats])

@@ -146,7 +146,7 @@ class BoosterModel(Model, ABC):
             return self._train_estimator(inputs, labels, seed, **params)
         targets = labels if labels.ndim > 1 else self.encode(labels)
         weights = params.get("sample_weight")
-        native = wrapped.native.retrained(inputs, targets, weights, seed)
+        native = wrapped.native.retrained(inputs, targets, weights)
         return type(wrapped)(native, wrapped.classes)
 
     def _train_estimator(

@@ -54,6 +54,10 @@ class CatBoostModel(BoosterModel):
     def categorical_columns(self, n_columns: int) -> Array:
         return np.isin(np.arange(n_columns), self.estimator.get_cat_feature_indices())
 
+    @property
+    def stopped_early(self) -> bool:
+        return self.estimator.get_best_iteration() is not None
+
     def _parameters(self) -> dict[str, Any]:
         """Return the settings of a quiet copy. `clone` fails if one is a list."""
         estimator = self.estimator
@@ -63,9 +67,11 @@ class CatBoostModel(BoosterModel):
             "best_model|verbose|silent|logging"
         )
         given = estimator.get_params()
+        is_set = self.stopped_early or given.keys() & {"learning_rate", "eta"}
         return {name: given[name] for name in given if not re.match(dropped, name)} | {
             "iterations": estimator.tree_count_,
-            "learning_rate": estimator.learning_rate_,
+            # Unless it was given, it follows the number of rows.
+            "learning_rate": estimator.learning_rate_ if is_set else None,
             "cat_features": estimator.get_cat_feature_indices() or None,
             "text_features": estimator.get_text_feature_indices() or None,
             "embedding_features": estimator.get_embedding_feature_indices() or None,

@@ -56,6 +56,10 @@ class LightGBMModel(BoosterModel):
     def categorical_columns(self, n_columns: int) -> Array:
         return np.isin(np.arange(n_columns), categorical_features(self._settings))
 
+    @property
+    def stopped_early(self) -> bool:
+        return self._booster.best_iteration > 0
+
     def _train_estimator(
         self, inputs: Rows, labels: Array, seed: int, **params: Any
     ) -> Estimator:

@@ -41,9 +41,7 @@ class LightGBMBooster:
     def predict(self, X: Rows) -> Array:
         return self.booster.predict(X)
 
-    def retrained(
-        self, X: Rows, targets: Array, weights: Array | None, seed: int
-    ) -> Self:
+    def retrained(self, X: Rows, targets: Array, weights: Array | None) -> Self:
         import lightgbm
 
         # Before version 4.7, only a booster read from a file gets its parameters back.

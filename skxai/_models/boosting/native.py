@@ -23,9 +23,7 @@ class NativeBooster(Protocol):
     def predict(self, X: Rows) -> Array:
         """Return probabilities, or a regression's predictions."""
 
-    def retrained(
-        self, X: Rows, targets: Array, weights: Array | None, seed: int
-    ) -> Self:
+    def retrained(self, X: Rows, targets: Array, weights: Array | None) -> Self:
         """Train another with the same settings and number of rounds."""
 
 

@@ -46,6 +46,10 @@ class XGBoostModel(BoosterModel):
         return self._booster.num_boosted_rounds() if last is None else last + 1
 
     @property
+    def stopped_early(self) -> bool:
+        return hasattr(self._booster, "best_iteration")
+
+    @property
     def _missing(self) -> float:
         return getattr(self.estimator, "missing", np.nan)
 

@@ -54,12 +54,10 @@ class XGBoostBooster:
         outputs = predict(self.booster, X)
         return expit(outputs) if self._objective == "logitraw" else outputs
 
-    def retrained(
-        self, X: Rows, targets: Array, weights: Array | None, seed: int
-    ) -> Self:
+    def retrained(self, X: Rows, targets: Array, weights: Array | None) -> Self:
         import xgboost
 
-        settings = settings_of(self.booster) | {"seed": seed, "validate_parameters": 0}
+        settings = settings_of(self.booster) | {"validate_parameters": 0}
         # These describe the trained model, or follow from the other settings.
         learned = {"metrics", "name", "num_trees", "updater", "updater_seq"}
         learned |= {"num_feature", "random_state", "specified_updater"}

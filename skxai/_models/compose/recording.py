@@ -14,6 +14,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
 
+from ..._utils.optional import is_instance
 from ..._utils.typing import Array, Estimator, Rows
 from ..copying import nested
 
@@ -48,20 +49,29 @@ def is_seeded(obj: Any) -> bool:
     return isinstance(getattr(obj, "random_state", None), Integral)
 
 
-def seeded(estimator: Estimator, seed: int) -> Estimator:
-    """Return a clone in which every estimator and splitter without a seed has one."""
+def seeded(estimator: Estimator, seed: int, *, reseed: bool = False) -> Estimator:
+    """Return a clone in which every estimator and splitter without a seed has one.
+
+    With `reseed` so has one with a generator, which training has moved on.
+    """
     twin, rng = clone(estimator), np.random.default_rng(seed)
     for part in nested(twin, through=(list, tuple, dict)):
         own = getattr(part, "__dict__", {}).get("random_state", 0)
+        if is_instance(part, "xgboost.XGBModel") or is_instance(
+            part, "lightgbm.LGBMModel"
+        ):
+            continue  # their None stands for a fixed seed
         # A splitter's generator would have moved on by the time of a replay.
-        if own is None or (hasattr(part, "split") and isinstance(own, RandomState)):
+        if own is None or (
+            isinstance(own, RandomState) and (reseed or hasattr(part, "split"))
+        ):
             part.random_state = int(rng.integers(2**31 - 1))
     return twin
 
 
 def for_other_rows(estimator: Estimator, seed: int) -> Estimator:
     """Return a `seeded` clone without folds that list the training rows' positions."""
-    twin = seeded(estimator, seed)
+    twin = seeded(estimator, seed, reseed=True)
     for part in nested(twin):
         folds = getattr(part, "__dict__", {}).get("cv")
         if isinstance(folds, list | tuple | PredefinedSplit):

@@ -40,5 +40,10 @@ class ThresholdModel(Model):
         return Part(self._inner, training.labels, rows)
 
     def retrained(self, inputs: Rows, labels: Array, seed: int, **params: Any) -> Self:
+        wrapper = self.estimator
+        is_prefit = getattr(wrapper, "cv", None) == "prefit"
+        if not is_prefit and thaw(wrapper.estimator) is wrapper.estimator:
+            return super().retrained(inputs, labels, seed, **params)
+        # A clone would keep the classifier as it is, so the threshold stays instead.
         inner = for_other_rows(self._inner, seed).fit(inputs, labels, **params)
         return self._with(replaced(self.estimator, estimator_=inner))
