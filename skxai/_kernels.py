@@ -202,12 +202,16 @@ class Kernel:
             return
         # With two more columns, the product is the exponent. That saves four passes.
         right = np.column_stack([a.X, np.ones_like(a.norms), a.norms])
+        # Rounding can make it positive, which matters only if its terms are large.
+        is_rough = self.gamma * a.norms.max() > 100
         for i, (rows, own) in enumerate(parts):
             left = np.column_stack([-2 * own.X, own.norms, np.ones_like(own.norms)])
             left *= -self.gamma
             for columns, _ in parts[i:]:
                 tile = matmul(left, right[columns].T)
-                yield rows, columns, np.exp(np.minimum(tile, 0, out=tile), out=tile)
+                if is_rough:
+                    np.minimum(tile, 0, out=tile)
+                yield rows, columns, np.exp(tile, out=tile)
 
 
 def make_kernel(name: str, gamma: float | str, X: Matrix) -> Kernel:

@@ -1,8 +1,8 @@
 """MMD-critic (Kim, Khanna and Koyejo 2016), from row means and one column a pick."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -72,66 +72,48 @@ def mmd_prototypes(
     Single precision is twice as fast, so it goes first where it can. Double precision
     then decides among the rows whose gains are within its error of the best.
     """
-    X, gamma = cloud.X, kernel.gamma
-    error = 1e-7 * (16 + X.shape[1] ** 0.5) * (1 + gamma * cloud.norms.max())
+    X = cloud.X
     is_double = X.dtype == np.float64 and not sparse.issparse(X)
-    is_worth = _SCREENED_ROWS <= cloud.size <= EXACT_ROWS and kernel.name != "linear"
-    if not (is_double and is_worth and error < 1e-3):
-        means = kernel_means(kernel, cloud, weights, groups)
-        return greedy_prototypes(kernel, cloud, means, groups, n), means
+    if is_double and _SCREENED_ROWS <= len(X) <= EXACT_ROWS and kernel.name != "linear":
+        with suppress(_TooCloseError):
+            return _screened(kernel, cloud, weights, groups, n)
+    means = kernel_means(kernel, cloud, weights, groups)
+    return greedy_prototypes(kernel, cloud, means, groups, n), means
 
+
+class _TooCloseError(Exception):
+    """Single precision cannot tell enough rows apart to save any time."""
+
+
+def _screened(
+    kernel: Kernel, cloud: Cloud, weights: Array, groups: Array, n: int
+) -> tuple[Array, Array]:
+    # A kernel's relative error grows with the terms that cancel in its exponent.
+    errors = 1e-7 * (8 + cloud.X.shape[1] ** 0.5) * (1 + kernel.gamma * cloud.norms)
+    if errors.max() > 1e-3:
+        raise _TooCloseError
     # With the bandwidth folded in, no value can leave the range of single precision.
-    rough = Cloud.of(np.multiply(X, gamma**0.5, out=np.empty(X.shape, np.float32)))
-    means = kernel_means(unit := Kernel(kernel.name, 1), rough, weights, groups)
-    referee = _Referee(kernel, cloud, weights, groups, error, means.max())
-    return greedy_prototypes(unit, rough, means, groups, n, referee.choose), means
+    unit, scaled = Kernel(kernel.name, 1), np.empty(cloud.X.shape, np.float32)
+    rough = Cloud.of(np.multiply(cloud.X, kernel.gamma**0.5, out=scaled))
+    means = kernel_means(unit, rough, weights, groups)
+    budget = 3 * n
 
+    def exact_gain(row: int, picks: list[int]) -> float:
+        similarities = kernel(cloud.take([row]), cloud)[0] * (groups == groups[row])
+        return similarities @ weights - similarities[picks].sum() / (len(picks) + 1)
 
-class _Referee:
-    """Exact gains, for the few rows whose rough ones come within `error` of the best.
+    def choose(gains: Array, picks: list[int]) -> int:
+        nonlocal budget
+        best = int(gains.argmax())
+        slack = errors * (4 * means - gains[best])  # the two sums, added
+        close = np.flatnonzero(gains + slack >= gains[best] - slack[best]).tolist()
+        if len(close) <= 1:
+            return best
+        if (budget := budget - len(close)) < 0:
+            raise _TooCloseError
+        return max(close, key=partial(exact_gain, picks=picks))
 
-    `error` is relative to the kernel's sums, whose mean is at most `highest`.
-    """
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        cloud: Cloud,
-        weights: Array,
-        groups: Array,
-        error: float,
-        highest: float,
-    ) -> None:
-        self._sums = partial(group_sums, kernel, cloud, groups)
-        self._weights, self._error, self._highest = weights, error, highest
-        # For the rows seen so far: their means, and sums over the first `_n_picks`.
-        self._means, self._crowding = np.zeros((2, cloud.size))
-        self._is_seen, self._n_picks = np.zeros(cloud.size, dtype=bool), 0
-
-    def choose(self, gains: Array, picks: list[int]) -> int:
-        """Return the row of the highest exact gain."""
-        best = gains.max()
-        is_close = gains >= best - self._error * (4 * self._highest + abs(best))
-        if len(close := np.flatnonzero(is_close)) == 1:
-            return int(close[0])
-        seen, new = np.flatnonzero(self._is_seen), close[~self._is_seen[close]]
-        self._means[new] = self._sums(new, slice(None), self._weights)
-        for rows, others in (seen, picks[self._n_picks :]), (new, picks):
-            self._crowding[rows] += self._sums(rows, others, np.ones(len(others)))
-        self._is_seen[new], self._n_picks = True, len(picks)
-        exact = self._means[close] - self._crowding[close] / (len(picks) + 1)
-        return int(close[exact.argmax()])
-
-
-def group_sums(
-    kernel: Kernel, cloud: Cloud, groups: Array, rows: Any, others: Any, weights: Array
-) -> Array:
-    """Sum the weighted kernel from each of `rows` to the `others` in its group."""
-    own, theirs = groups[rows], groups[others]
-    present, columns = np.unique(own, return_inverse=True)
-    by_group = weights[:, None] * (theirs[:, None] == present)
-    sums = kernel.times(cloud.take(rows), cloud.take(others), by_group)
-    return sums[np.arange(len(own)), columns]
+    return greedy_prototypes(unit, rough, means, groups, n, choose), means
 
 
 def greedy_criticisms(
@@ -164,8 +146,8 @@ def best_weights(kernel: Kernel, chosen: Cloud, means: Array) -> Array:
     gram, n = kernel(chosen, chosen).astype(np.float64), chosen.size
     # A large constant in the kernel holds the sum at 1, and a ridge settles ties.
     scale = gram.diagonal().mean() or 1
-    factor = np.linalg.cholesky(gram / scale + 1e3 + 1e-4 * np.eye(n))
-    best = nnls(factor.T, np.linalg.solve(factor, means / scale + 1e3), maxiter=30 * n)[
-        0
-    ]
+    system, sides = gram / scale + 1e3 + 1e-4 * np.eye(n), means / scale + 1e3
+    if (best := np.linalg.solve(system, sides)).min() < 0:
+        factor = np.linalg.cholesky(system)
+        best = nnls(factor.T, np.linalg.solve(factor, sides), maxiter=30 * n)[0]
     return best / best.sum()

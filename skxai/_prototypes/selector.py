@@ -15,7 +15,6 @@ from .critic import (
     best_weights,
     greedy_criticisms,
     greedy_prototypes,
-    group_sums,
     kernel_means,
     mmd_prototypes,
 )
@@ -304,7 +303,12 @@ class PrototypeSelector(BaseSelector):
         if not n:
             return picks[:0]
         cloud, groups = pool.cloud, pool.groups
-        summary = group_sums(self._kernel, cloud, groups, slice(None), picks, shares)
+        by_group = shares[:, None] * (
+            groups[picks, None] == np.arange(groups.max() + 1)
+        )
+        summary = self._kernel.times(cloud, cloud.take(picks), by_group)[
+            np.arange(cloud.size), groups
+        ]
         return greedy_criticisms(self._kernel, cloud, means - summary, picks, n)
 
     def _roles(self) -> tuple[dict[str, Array], dict[str, Array]]:
