@@ -106,30 +106,30 @@ CASES = [
     (logistic(C=1e12), 3, 0.1),
     (logistic(**WEIGHTED), 3, 0.08),
     (logistic(fit_intercept=False), 3, 0.08),
-    (LinearSVC(C=0.1, **WEIGHTED, **TIGHT), 2, 0.15),
-    (LinearSVC(C=0.1, **WEIGHTED, **TIGHT), 3, 0.15),
-    (LinearSVC(C=0.1, loss="hinge", random_state=0, **TIGHT), 2, 0.1),
+    (LinearSVC(C=0.1, **WEIGHTED, **TIGHT), 2, 0.1),
+    (LinearSVC(C=0.1, **WEIGHTED, **TIGHT), 3, 0.04),
+    (LinearSVC(C=0.1, loss="hinge", random_state=0, **TIGHT), 2, 0.015),
     (lm.SGDClassifier("log_loss", **SGD, **WEIGHTED), 2, 0.05),
     (lm.SGDClassifier("log_loss", **SGD, **WEIGHTED), 3, 0.05),
-    (lm.SGDClassifier("modified_huber", **SGD), 2, 0.15),
-    (lm.SGDClassifier("hinge", **SGD), 2, 0.15),
+    (lm.SGDClassifier("modified_huber", **SGD), 2, 0.08),
+    (lm.SGDClassifier("hinge", **SGD), 2, 0.08),
     (lm.SGDRegressor(learning_rate="optimal", **SGD | {"alpha": 1}), 0, 0.05),
-    (lm.SGDRegressor("huber", epsilon=0.5, learning_rate="optimal", **SGD), 0, 0.15),
+    (lm.SGDRegressor("huber", epsilon=0.5, learning_rate="optimal", **SGD), 0, 0.05),
     (KernelRidge(alpha=0.5, kernel="rbf"), 0, 1e-8),
     (KernelRidge(alpha=0.5, kernel="poly", degree=2), 0, 1e-8),
-    (SVC(gamma=0.1, tol=1e-8, **WEIGHTED), 2, 0.05),
-    (SVC(gamma=0.1, tol=1e-8), 3, 0.2),
-    (SVR(gamma=0.1, tol=1e-8), 0, 0.1),
-    (SVR(kernel="linear", C=10, tol=1e-6), 0, 0.1),
-    (LinearSVR(random_state=0, **TIGHT), 0, 0.1),
+    (SVC(gamma=0.1, tol=1e-8, **WEIGHTED), 2, 0.02),
+    (SVC(gamma=0.1, tol=1e-8), 3, 0.02),
+    (SVR(gamma=0.1, tol=1e-8), 0, 0.02),
+    (SVR(kernel="linear", C=10, tol=1e-6), 0, 0.02),
+    (LinearSVR(random_state=0, **TIGHT), 0, 0.02),
     (
         LinearSVR(epsilon=0.2, C=0.1, intercept_scaling=3, random_state=0, **TIGHT),
         0,
-        0.1,
+        0.03,
     ),
     (LinearSVR(loss="squared_epsilon_insensitive", epsilon=0.1, **TIGHT), 0, 0.1),
-    (lm.HuberRegressor(), 0, 0.1),
-    (lm.HuberRegressor(epsilon=2, alpha=20, fit_intercept=False), 0, 0.15),
+    (lm.HuberRegressor(), 0, 0.06),
+    (lm.HuberRegressor(epsilon=2, alpha=20, fit_intercept=False), 0, 0.04),
 ]
 
 
@@ -466,15 +466,15 @@ def test_a_tube_loss_is_refitted_in_any_units(unit):
         max_iter=10**6,
         random_state=0,
     )
-    assert refits.refit_error(svr, X, unit * y, queries) < 0.1
+    assert refits.refit_error(svr, X, unit * y, queries) < 0.05
 
 
 def test_a_hinge_with_rare_large_features_and_with_wide_rows():
     X, y, _, queries = data(2, n=1500, width=20)
     X[:, 3:] = np.where(np.abs(X[:, 3:]) > 2.3, X[:, 3:] ** 3, 0)
     svc = LinearSVC(loss="hinge", C=0.1, tol=1e-6, max_iter=10**6, random_state=0)
-    assert refits.refit_error(svc, X, y, queries) < 0.15
-    assert refits.refit_error(svc, *refits.table(2, n=100, width=200)) < 0.05
+    assert refits.refit_error(svc, X, y, queries) < 0.04
+    assert refits.refit_error(svc, *refits.table(2, n=100, width=200)) < 0.01
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
@@ -588,4 +588,4 @@ def test_a_row_alone_under_a_solver_that_stops_early_or_a_tube():
     X, y = np.hstack([X, np.eye(5)[category]]), 10 * y + category
     y[-1] += 50
     for estimator in lm.HuberRegressor(), SVR(kernel="linear", C=100):
-        assert refits.refit_error(estimator, X, y, X[-3:]) < 0.15
+        assert refits.refit_error(estimator, X, y, X[-3:]) < 0.07

@@ -22,6 +22,7 @@ from .iterative import SolverOptions
 from .newton import Optimum
 from .probes import Iterative
 from .removals import Removals
+from .rivals import Followed, n_followed
 from .solvers import invert
 
 # A fresh sample of the same size gives about 2, and four fifths of the rows 0.2.
@@ -76,11 +77,12 @@ class ConvexEngine(Engine):
         quantity = "loss" if self._on_loss else self.convex.units
         self.units = ", ".join([f"change in {quantity}", *self.caveats])
         sizes = [part.objective.coef.size for part in self._rough]
-        self.query_bytes = (
-            8
-            * (sum(sizes) + 8 * max(sizes))
-            * (objective.coef.shape[1] if self._on_loss else 1)
-        )
+        #: The objectives that divide the queries among them, as each needs only one.
+        self._sharing = 1
+        if convex.link == "identity" and not self._on_loss:
+            self._sharing = len(sizes)
+        n_solves = n_followed(objective.coef.shape[1]) if self._on_loss else 1
+        self.query_bytes = 8 * n_solves * (sum(sizes) / self._sharing + 8 * max(sizes))
 
     @cached_property
     def _parts(self) -> list[Removals]:
@@ -89,7 +91,8 @@ class ConvexEngine(Engine):
         return [part.sharpened() for part in parts]
 
     def prepare(self) -> None:
-        self.max_queries = min(part.inverse.max_columns for part in self._parts)
+        columns = min(part.inverse.max_columns for part in self._parts)
+        self.max_queries = min(columns * self._sharing, Engine.max_queries)
 
     def _check_fit(self) -> None:
         first = self._rough[0]
@@ -155,10 +158,15 @@ class ConvexEngine(Engine):
         self, features: list[Matrix], explained: Array, directions: Array
     ) -> Iterator[Array]:
         # Of a model with several objectives, a query depends on few.
-        involved = []
+        involved, shared = [], self._shared_responses(features[0])
         for part, x, columns in zip(self._parts, features, self._columns, strict=True):
             if len(queries := np.flatnonzero(directions[:, columns].any(axis=1))):
-                responses = part.responses(x[queries], -directions[queries, columns])
+                own = -directions[queries, columns]
+                responses = (
+                    part.responses(x[queries], own)
+                    if shared is None
+                    else shared[..., queries] * own.T
+                )
                 involved.append((part, queries, np.ascontiguousarray(responses)))
         matmul = Buffers().matmul("steps")
         for rows in tiles(len(self._targets), len(explained)):
@@ -168,45 +176,44 @@ class ConvexEngine(Engine):
                 scores = np.zeros((len(explained), rows.stop - rows.start))
                 for part, queries, responses in involved:
                     scores[queries] += part.steps(responses, rows, matmul)
-            yield self._through_link(explained[:, None], scores)
+            yield self.convex.through_link(explained[:, None], scores)
 
-    def _through_link(self, explained: Array, drop: Array) -> Array:
-        return (
-            -np.exp(explained) * np.expm1(-drop) if self.convex.link == "exp" else drop
-        )
+    def _shared_responses(self, features: Matrix) -> Array | None:
+        """Solve once for several objectives with one Hessian, as a ridge classifier."""
+        first, *others = self._parts
+        if not others or any(part.inverse is not first.inverse for part in others):
+            return None
+        return first.responses(features, np.ones((features.shape[0], 1)))
 
     def _loss_tiles(
         self, features: list[Matrix], outputs: Array, labels: Array
     ) -> Iterator[Array]:
         """Move every output, and evaluate the loss there. Its slope would be cruder."""
-        n_outputs = self._columns[0].stop
+        followed = [Followed(outputs[:, own], labels[:, own]) for own in self._columns]
+        shared = self._shared_responses(features[0])
         responses = [
             [
-                np.ascontiguousarray(
-                    part.responses(x, np.tile(unit, (len(outputs), 1)))
-                )
-                for unit in np.eye(n_outputs)
+                np.ascontiguousarray(part.responses(x, g) if shared is None else shared)
+                for g in own.gradients()
             ]
-            for part, x in zip(self._parts, features, strict=True)
+            for part, x, own in zip(self._parts, features, followed, strict=True)
         ]
-        for rows in tiles(len(self._targets), len(outputs) * n_outputs):
+        for rows in tiles(len(self._targets), followed[0].outputs.size):
             changes = [
                 self._loss_change(
-                    outputs[:, None, columns],
-                    np.stack([part.steps(response, rows) for response in own], axis=2),
-                    labels[:, None, columns],
+                    own.outputs[:, None],
+                    np.stack([part.steps(U, rows) for U in solved], axis=2),
+                    own.labels[:, None],
                 )
-                for part, own, columns in zip(
-                    self._parts, responses, self._columns, strict=True
+                for part, solved, own in zip(
+                    self._parts, responses, followed, strict=True
                 )
             ]
             yield reduce(np.add, changes)
 
     def _loss_change(self, outputs: Array, steps: Array, labels: Array) -> Array:
-        change = self._loss.value(outputs + steps, labels) - self._loss.value(
-            outputs, labels
-        )
-        return change[..., 0] if change.shape[-1] == 1 else change.sum(axis=-1)
+        value = self._loss.value
+        return (value(outputs + steps, labels) - value(outputs, labels))[..., 0]
 
     def outputs(self, inputs: Rows) -> Array:
         return self._forward(self._model.numeric(inputs))[1]
@@ -273,8 +280,8 @@ class ConvexEngine(Engine):
         ]
 
     def self_influence(self) -> Array:
-        outputs = np.hstack([part.objective.outputs for part in self._parts])
-        steps = np.hstack([part.own_step for part in self._parts])
+        outputs = np.hstack([part.objective.all_outputs for part in self._parts])
+        steps = np.hstack([p.objective.spread(p.own_step) for p in self._parts])
         return self._scores_of(outputs, steps, self._targets)
 
     def paired_effects(self, inputs: Rows, rows: Array) -> Array:
@@ -291,9 +298,14 @@ class ConvexEngine(Engine):
     def _scores_of(self, outputs: Array, steps: Array, targets: Array) -> Array:
         """Score one removal for each query, by the step that its outputs take."""
         if self._on_loss:
-            return self._loss_change(outputs, steps, self.convex.labels(targets))
+            labels, changes = self.convex.labels(targets), []
+            for columns in self._columns:
+                own = Followed(outputs[:, columns], labels[:, columns])
+                moves = own.moves(steps[:, columns])
+                changes.append(self._loss_change(own.outputs, moves, own.labels))
+            return np.sum(changes, axis=0)
         explained, directions = self.convex.explained(outputs, targets)
-        return self._through_link(explained, -(directions * steps).sum(axis=1))
+        return self.convex.through_link(explained, -(directions * steps).sum(axis=1))
 
     def mislabel_scores(self) -> Array:
         left_out = self.left_out()
@@ -302,7 +314,9 @@ class ConvexEngine(Engine):
         return -self.convex.explained(left_out, self._targets)[0]
 
     def parameter_influence(self, rows: Array) -> Array:
-        changes, size = [], sum(part.objective.coef.size for part in self._parts)
+        # As the input's weights, which a kernel model refuses to give.
+        objectives, changes = self.convex.objectives, []
+        size = sum(own.features.as_weights(own.coef).size for own in objectives)
         check_fits("The result", (len(rows), size), "Ask about fewer rows.")
         for part in self._parts:
             features = part.objective.features
@@ -332,7 +346,7 @@ class ConvexEngine(Engine):
             objective, direction = part.objective, directions[:, columns]
             responses = part.responses(x, direction)
             ridge = part.inverse.ridge[0].min()
-            for j, i in enumerate(rows):
+            for j, i in zip(*objective.locate(rows), strict=True):
                 # The row's gradient is x ⊗ r(x), so both factors move with x.
                 r, reach = (
                     objective.residuals[i],

@@ -23,8 +23,8 @@ class SolverOptions:
     verbose: int = 0
 
     def as_cg(self, tol: float) -> "SolverOptions":
-        """Ask for at least this tolerance, which LiSSA might never reach."""
-        return replace(self, solver="cg", tol=min(self.tol, tol))
+        """Return the options of a solve that prepares the queries' own."""
+        return replace(self, solver="cg", tol=tol)
 
 
 def solve_iteratively(

@@ -34,7 +34,14 @@ _FLAT = 1e-30
 # probes to spend on that: for left-out outputs, and then for scores.
 _ROUGH, _FINE = (0.06, 512), (0.02, 128)
 # The same, for scores that could have been exact.
-_FINEST = 0.01, 512
+_FINEST = 0.004, 512
+# Up to this leverage, reading a softmax along the residual alone errs by as little.
+_MAX_SOFTMAX_LEVERAGE = 0.2
+
+
+def _high(values: Array) -> float:
+    """Return the largest value but for a few rows."""
+    return float(np.quantile(values, max(0.99, 1 - 30 / len(values))))
 
 
 class Postponed(NamedTuple):
@@ -43,8 +50,10 @@ class Postponed(NamedTuple):
     make: Callable[[], InverseHessian]
     #: The most iterations for a probe at which that saves time.
     max_iter: int
-    #: Whether scores do without it too, if probes can make them fine enough.
+    #: Whether scores do without its leverages, if probes can make them fine enough.
     is_slow: bool
+    #: Whether its factor still pays for itself, by solving for the queries.
+    solves_faster: bool
 
 
 class Iterative(InverseHessian):
@@ -65,14 +74,17 @@ class Iterative(InverseHessian):
         super().__init__(objective, ridge, options.verbose)
         self._options, self._seed, self._exact = options, seed, exact
         self._solver = ProductSolver(objective, ridge, gauge, diagonal, options)
+        self._direct: InverseHessian | None = None
         self.max_columns = max(self._solver.n_columns, 16)
 
-        # The errors of a probe's solve must stay below the least 1 - h_i.
+        # The errors of a probe's solve must stay below the least 1 - h_i, and small
+        # beside the share of it that the rows decide, and not the penalty.
         curvatures = objective.curvatures()
         reach = (paired_inner(self.design, self.design)[:, None] * curvatures).max()
         weakest = ridge[objective.is_weight].min(initial=np.inf)
-        tol = max(0.05 / np.sqrt(1 + reach / weakest), 1e-4, options.tol)
-        self._probe_options = replace(options, tol=tol)
+        share = np.mean(diagonal / (diagonal + ridge))
+        tol = max(0.05 * np.sqrt(share / (1 + reach / weakest)), 1e-4, options.tol)
+        self._probe_options = options.as_cg(tol)
         trial = self._draw(self._solver.double, np.random.default_rng(seed), 1)[1]
         limit = exact.max_iter if exact else options.max_iter
         self._solver.try_single_precision(
@@ -88,10 +100,14 @@ class Iterative(InverseHessian):
         self._n_probes, self._sums = 0, [np.zeros(())] * 4
 
     def solve(self, V: Array) -> Array:
+        if self._direct is not None:
+            return self._direct.solve(V)
         return self._solver.solve(V, self._options)
 
-    def solve_closely(self, V: Array) -> Array:
-        return self._solver.solve(V, self._options.as_cg(1e-11))
+    def solve_to(self, V: Array, tol: float) -> Array:
+        if self._direct is not None:
+            return self._direct.solve(V)
+        return self._solver.solve(V, self._options.as_cg(tol))
 
     def _draw(
         self, operator: Operator, rng: np.random.Generator, size: int
@@ -133,7 +149,7 @@ class Iterative(InverseHessian):
 
     def _add_probes(self, total: int) -> None:
         batches = runs(total - self._n_probes, self._solver.n_columns)
-        for batch in self._progress(batches, "probes"):
+        for batch in self.progress(batches, "probes"):
             self._sums = list(map(np.add, self._sums, self._probe(batch)))
         self._n_probes = max(total, self._n_probes)
         self._response, self._remainder, self._error = self._estimate()
@@ -171,7 +187,7 @@ class Iterative(InverseHessian):
         return (
             response,
             np.clip(remainder, JITTER, 1),
-            float(np.quantile(errors, max(0.99, 1 - 30 / len(errors)))),
+            _high(errors),
         )
 
     def _needed(self, error: float) -> int:
@@ -182,11 +198,18 @@ class Iterative(InverseHessian):
     def sharper(self) -> InverseHessian | None:
         exact = self._exact
         error, most = _FINEST if exact else _FINE
-        if exact and not (exact.is_slow and self._needed(error) <= most):
+        is_fine = self._needed(error) <= most and (
+            self.objective.proba is None
+            or _high(1 - self._remainder) < _MAX_SOFTMAX_LEVERAGE
+        )
+        if exact and not (exact.is_slow and is_fine):
             return exact.make()
         twin = copy(self)
         twin._add_probes(min(self._needed(error), most))
-        return twin if twin._n_probes > self._n_probes else None
+        if exact and exact.solves_faster:
+            twin._direct = exact.make()
+            twin.max_columns = twin._direct.max_columns
+        return twin if twin._direct or twin._n_probes > self._n_probes else None
 
     def removal(self, residuals: Array, drift: Array) -> Removal:
         if not self._n_probes:

@@ -1,6 +1,7 @@
 """Solving with a convex objective's Hessian, which is never formed."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -44,10 +45,14 @@ class Operator:
             self.is_centred,
         )
 
+    @cached_property
+    def _curved(self) -> Objective:
+        return self.objective.curved_rows()
+
     def times(self, V: Array) -> Array:
         """Return H V."""
-        design = self.objective.design
-        product = apply(design.T, self.objective.curve(apply(design, V)))
+        design = self._curved.design
+        product = apply(design.T, self._curved.curve(apply(design, V)))
         product += self.ridge[:, :, None] * V
         if not self.is_centred and self.gauge.any():
             product += self.gauge[:, None, None] * V.sum(axis=1, keepdims=True)

@@ -47,23 +47,25 @@ class Removals:
     ) -> None:
         self.objective, self.inverse, self.hinge = objective, inverse, hinge
         self._correct = correct
-        r, gradient = objective.residuals, objective.gradient()
+        r, gradient = objective.residuals, objective.gradient()[:, :, None]
         self.shares = objective.penalty_shares if objective.pull.any() else None
-        pulls = [] if self.shares is None else [objective.pull]
-        solved = inverse.solve(np.stack([gradient, *pulls], axis=2))
-        self.penalty_step = solved[..., 1:]
         drift = np.zeros_like(r)
         if self.shares is not None:
-            drift = self.shares[:, None] * (objective.design @ solved[..., 1])
+            self.penalty_step = inverse.solve(objective.pull[:, :, None])
+            drift = self.shares[:, None] * (
+                objective.design @ self.penalty_step[..., 0]
+            )
 
         classic, step, forces, self.remainder = inverse.removal(r, drift)
+        is_sensitive = r.shape[1] == 1 and self.remainder.min() < _SMALL_REMAINDER
+        solved = inverse.solve_to(gradient, 1e-6 if is_sensitive else 1e-2)
         #: The squared Newton step to the optimum, and the sum of the rows' own.
-        self.distance = float((gradient * solved[..., 0]).sum())
-        self.noise = float((r * (classic - drift)).sum())
+        self.distance = float(np.vdot(gradient, solved))
+        self.noise = float(np.vdot(r, classic - drift))
         if hinge is not None:
             forces, step = r, classic + hinge.own_step[:, None]
         else:
-            if r.shape[1] == 1:
+            if is_sensitive:
                 # Dividing by a small 1 - h_i would magnify what the solver left undone.
                 rows = np.flatnonzero(self.remainder < _SMALL_REMAINDER)
                 left = self.remainder[rows, None]
@@ -75,7 +77,7 @@ class Removals:
             for run in runs(len(alone), 2**22 // max(r.size, objective.coef.size)):
                 forces[alone[run]], step[alone[run]] = self._line_search(alone[run])
         #: Each row's outputs after the step that removes it.
-        self.left_out = objective.outputs + step
+        self.left_out = objective.all_outputs + objective.spread(step)
         self.own_step, self.forces = (step, forces) if correct else (classic, r)
 
     def _line_search(self, rows: Array) -> tuple[Array, Array]:
@@ -87,7 +89,7 @@ class Removals:
         objective, own = self.objective, (rows, slice(None), np.arange(len(rows)))
         r = objective.residuals
         pushes = r[rows] if r.shape[1] > 1 else np.ones((len(rows), 1))
-        U = self.inverse.solve_closely(_gradients(objective.design[rows], pushes))
+        U = self.inverse.solve_to(_gradients(objective.design[rows], pushes), 1e-11)
         moves = apply(objective.design, U)
         own_moves = moves[own]
         moves[own] = 0
@@ -130,6 +132,9 @@ class Removals:
 
     def paired_steps(self, features: Matrix, rows: Array) -> Array:
         """Return how far each query's outputs move without its own one of `rows`."""
+        result = np.zeros((len(rows), self.own_step.shape[1]))
+        found, rows = self.objective.locate(rows)
+        features = features[found]
         steps, own = self.own_step[rows], self.objective.design[rows]
         # Only a query that is not the row itself, up to rounding, needs a solve.
         gaps = features - own
@@ -141,10 +146,20 @@ class Removals:
             steps[others[run]] = np.einsum(
                 "qd,dkq->qk", dense(features[others[run]]), moves
             )
-        return steps
+        result[found] = steps
+        return result
 
     def steps(self, responses: Array, rows: slice, matmul: Matmul = np.matmul) -> Array:
         """Return how far removing each of `rows` moves those quantities."""
+        if (subset := self.objective.subset) is None:
+            return self._steps(responses, rows, matmul)
+        start, stop, _ = rows.indices(len(subset.outputs))
+        own = slice(*subset.rows.searchsorted([start, stop]))
+        steps = np.zeros((responses.shape[2], stop - start))
+        steps[:, subset.rows[own] - start] = self._steps(responses, own, matmul)
+        return steps
+
+    def _steps(self, responses: Array, rows: slice, matmul: Matmul) -> Array:
         width, n_outputs, m = responses.shape
         flat = responses.reshape(width, -1).T
         products = inner(flat, self.objective.design[rows], matmul)

@@ -1,5 +1,6 @@
 """Damping an objective's Hessian, and choosing how to invert it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -8,21 +9,25 @@ from scipy import sparse
 
 from .._models.losses import Squared
 from .._models.objective import Objective
+from .._utils.blocks import check_fits
 from .._utils.typing import Array
 from .cholesky import check_exact_size
-from .hessian import JITTER, Blockwise, Dual, InverseHessian, Primal, row_blocks
+from .dual import Blockwise, Dual
+from .hessian import JITTER, InverseHessian, row_blocks
 from .iterative import SolverOptions
 from .preconditioner import block_width
+from .primal import Primal
 from .probes import MIN_PROBES, Iterative, Postponed
 
-# The largest matrix that ``solver="auto"`` factorises.
-_AUTO_EXACT_SIZE = 10_000
-# Beyond this a factorisation takes seconds.
-_SLOW_SIZE = 4000
+# The largest matrix that ``solver="auto"`` factorises, and the most entries in the
+# rows' leverage matrices under a softmax.
+_AUTO_EXACT_SIZE, _AUTO_EXACT_CELLS = 10_000, 2**26
 # The cost of a sparse operation, of an iteration's passes over one entry of a vector,
-# and of setting probes up.
-_SPARSE_SLOWNESS, _PASSES, _OVERHEAD = 10, 300, 1e9
+# of those over one entry of a leverage matrix, and of setting probes up.
+_SPARSE_SLOWNESS, _PASSES, _CELL, _OVERHEAD = 10, 300, 5000, 1e9
 _FEWEST_ITERATIONS = 4
+# About a second, and the iterations of about 200 queries.
+_SLOW, _MANY_ITERATIONS = 1e11, 3000
 
 
 def _diagonal(objective: Objective) -> tuple[Array, float]:
@@ -67,35 +72,40 @@ def invert(
     iterative = partial(_iterative, objective, ridge, options, seed)
     if options.solver == "exact":
         check_exact_size(int(sizes[form]), 'solver="cg"')
-    elif options.solver != "auto" or sizes[form] > _AUTO_EXACT_SIZE:
+        check_fits("Exact leverages", (6, n, n_outputs, n_outputs), 'Use solver="cg".')
+    elif (
+        options.solver != "auto"
+        or sizes[form] > _AUTO_EXACT_SIZE
+        or (n_outputs > 1 and n * n_outputs**2 > _AUTO_EXACT_CELLS)
+    ):
         return iterative()
 
     exact = partial(_exact, form, objective, ridge, is_penalised, options.verbose)
     if may_wait and is_penalised and options.solver == "auto":
-        limit = _iterations_that_pay(objective, sizes[form])
-        # A quadratic objective's scores are exact, and stay so.
-        is_slow = (
-            sizes[form] > _SLOW_SIZE
-            and sparse.issparse(objective.design)
-            and not isinstance(objective.loss, Squared)
-        )
-        if limit >= _FEWEST_ITERATIONS:
-            with suppress(RuntimeError):
-                return iterative(Postponed(exact, limit, is_slow))
+        postponed = _postpone(objective, sizes[form], exact)
+        if postponed.max_iter >= _FEWEST_ITERATIONS:
+            with suppress(RuntimeError):  # from a trial that took too many
+                return iterative(postponed)
     return exact()
 
 
-def _iterations_that_pay(objective: Objective, size: float) -> int:
-    """Count a probe's iterations at which probes cost half of the exact inverse.
-
-    Costs are in floating-point operations of a dense product in single precision.
-    """
+def _postpone(
+    objective: Objective, size: float, make: Callable[[], InverseHessian]
+) -> Postponed:
+    """Weigh an exact inverse against probes, in dense single-precision operations."""
     X, (n, n_outputs) = objective.design, objective.outputs.shape
     slowness = _SPARSE_SLOWNESS if sparse.issparse(X) else 1
-    exact = 1.5 * size**3 + 3 * size * X.size * (n_outputs + 1)
-    blocks = 3 * n * block_width(objective) ** 2 * n_outputs
+    factor = 1.5 * size**3 + size * X.size * (n_outputs + 1)
+    exact = factor + 2 * size * X.size * (n_outputs + 1) + _CELL * n * n_outputs**2
+    setup = _OVERHEAD + 3 * n * block_width(objective) ** 2 * n_outputs
     iteration = n_outputs * (4 * X.size * slowness + _PASSES * sum(X.shape))
-    return int((exact / 2 - blocks - _OVERHEAD) / (MIN_PROBES * iteration))
+    return Postponed(
+        make,
+        max_iter=int((exact / 2 - setup) / (MIN_PROBES * iteration)),
+        # A quadratic objective's scores are exact, and stay so.
+        is_slow=exact > _SLOW and not isinstance(objective.loss, Squared),
+        solves_faster=factor < _MANY_ITERATIONS * iteration,
+    )
 
 
 def _definite(objective: Objective, ridge: Array) -> tuple[Array, Array, Array, Array]:

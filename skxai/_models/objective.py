@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from scipy.sparse.linalg import lsqr
@@ -33,6 +33,14 @@ class Features(Protocol):
         """Turn vectors over the features into the input's weights, then intercepts."""
 
 
+class Subset(NamedTuple):
+    """The training rows that an objective has, as for one pair of many classes."""
+
+    rows: Array
+    #: The outputs of all training rows.
+    outputs: Array
+
+
 @dataclass(kw_only=True)
 class Objective:
     """``sum(weights * loss(design @ coef, labels)) + penalty(coef)``, at its fit."""
@@ -54,6 +62,7 @@ class Objective:
     free_intercept: bool
     #: Where the loss is a mean, the share of the penalty that leaves with each row.
     penalty_shares: Array | None = None
+    subset: Subset | None = None
 
     def __post_init__(self) -> None:
         self.outputs = self.design @ self.coef
@@ -82,11 +91,37 @@ class Objective:
         mask[-1] = not self.free_intercept
         return mask
 
+    @property
+    def all_outputs(self) -> Array:
+        """The outputs of all training rows, those outside any `subset` too."""
+        return self.outputs if self.subset is None else self.subset.outputs
+
+    def spread(self, values: Array) -> Array:
+        """Return values of its own rows among zeros for the other training rows."""
+        if self.subset is None:
+            return values
+        spread = np.zeros((len(self.subset.outputs), *values.shape[1:]))
+        spread[self.subset.rows] = values
+        return spread
+
+    def locate(self, rows: Array) -> tuple[Array, Array]:
+        """Return which of some training rows it has, and where among its own."""
+        if self.subset is None:
+            return np.arange(len(rows)), rows
+        found = np.flatnonzero(np.isin(rows, self.subset.rows))
+        return found, self.subset.rows.searchsorted(rows[found])
+
     def curvatures(self) -> Array:
         """Return the (rows, outputs) diagonals of L Lᵀ."""
         if self.proba is None:
             return np.square(self.root[:, 0])
         return self.weights[:, None] * self.proba * (1 - self.proba)
+
+    def curvature(self, a: int, b: int) -> Array:
+        """Return one entry of each row's L Lᵀ."""
+        if self.proba is None:
+            return np.square(self.root[:, 0, 0])
+        return self.weights * self.proba[:, a] * ((a == b) - self.proba[:, b])
 
     def curve(self, V: Array, rows: slice | Array = slice(None)) -> Array:
         """Multiply (rows, outputs, columns) values by L Lᵀ."""
@@ -109,6 +144,14 @@ class Objective:
         twin = copy(self)
         for name in "design", "weights", "root" if self.proba is None else "proba":
             setattr(twin, name, getattr(self, name).astype(np.float32))
+        return twin
+
+    def curved_rows(self) -> "Objective":
+        """Return a copy for `design` and `curve`, without the rows that H omits."""
+        if self.proba is not None or np.mean(self.root != 0) > 0.8:
+            return self
+        twin, rows = copy(self), np.flatnonzero(self.root)
+        twin.design, twin.root = self.design[rows], self.root[rows]
         return twin
 
     def gradient(self) -> Array:
@@ -212,6 +255,17 @@ class ConvexModel:
         squash = 1 / (1 + np.abs(total))
         votes = (signs * outputs > 0).sum(axis=1)
         return votes + total * squash / 3, signs * (squash**2 / 3)[:, None]
+
+    def through_link(self, explained: Array, drop: Array) -> Array:
+        """Turn a first-order `drop` in what `explained` gave into the quantity's."""
+        if self.link == "exp":
+            return -np.exp(explained) * np.expm1(-drop)
+        if self.link != "votes":
+            return drop
+        squashed = 3 * (explained - np.round(explained))
+        squash = 1 - np.abs(squashed)
+        total = squashed / squash - 3 * drop / squash**2
+        return np.where(drop == 0, 0, squashed - total / (1 + np.abs(total))) / 3
 
 
 def one_vs_rest_codes(n_classes: int) -> Array:

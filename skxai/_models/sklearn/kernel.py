@@ -25,7 +25,7 @@ from ..base import Model
 from ..copying import replaced
 from ..links import normalised
 from ..losses import Hinge, Loss, Squared
-from ..objective import ConvexModel, Objective, class_weights, one_vs_rest_codes
+from ..objective import ConvexModel, Objective, Subset, class_weights, one_vs_rest_codes
 from ..training import Training
 
 _MAX_LANDMARKS = 15_000
@@ -236,21 +236,18 @@ class KernelModel(Model):
                 targets
             ]
         )
-        objectives = [
-            _objective(
-                kernel,
-                X,
-                Hinge(tolerance=estimator.tol),
-                outputs[:, None],
-                labels[:, None],
-                weights * np.abs(labels),
-                1 / estimator.C,
-                intercept,
+        objectives = []
+        for outputs, labels, intercept in zip(
+            self._margins(X).T[:, :, None], codes.T, estimator.intercept_, strict=True
+        ):
+            rows = np.flatnonzero(labels[targets])
+            own = outputs[rows], labels[targets[rows], None], weights[rows]
+            loss = Hinge(tolerance=estimator.tol)
+            objectives.append(
+                _objective(kernel, X[rows], loss, *own, 1 / estimator.C, intercept)
             )
-            for outputs, labels, intercept in zip(
-                self._margins(X).T, codes[targets].T, estimator.intercept_, strict=True
-            )
-        ]
+            if len(classes) > 2:
+                objectives[-1].subset = Subset(rows, outputs)
         return ConvexModel(
             objectives,
             "identity" if len(classes) == 2 else "votes",
