@@ -161,7 +161,7 @@ def bandwidth(data):
     """gamma="auto" against fixed rules, and the default layer against the input"""
     for name, model, X, y, queries in cases(data):
         auto = KSDExplainer(model, top_k=3).fit(X, y)
-        z = auto._points.z
+        z = auto._index.points.z
         settings = {
             "default": {},
             "1 / 2D": {"gamma": 1 / (2 * z.shape[1])},

@@ -71,8 +71,11 @@ def distances_between(X: Matrix) -> Array:
 
 def median_squared_distance(distances: Array) -> float:
     """Return the median of `distances_between` rows that differ, or 1 if none do."""
-    distances = distances[distances > 0]
-    return float(np.median(distances)) if distances.size else 1.0
+    # NumPy sorts several times as fast as it finds a median.
+    values = np.sort(distances, axis=None)
+    values = values[values.searchsorted(0, side="right") :]
+    middle = values[(len(values) - 1) // 2 : len(values) // 2 + 1]
+    return float(middle.mean()) if len(values) else 1.0
 
 
 def _reaches_far(X: Array, center: Array, units: Array | None) -> bool:

@@ -37,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 def slopes(estimator, X, y, layer="input"):
     model, inputs = adapt(estimator, X, None)
-    source = gradient_source(model, inputs, layer, 0)
+    source = gradient_source(model, inputs, layer, 0, by_steps=True)
     return source(inputs, model.encode(y)).slopes @ source.basis.T
 
 

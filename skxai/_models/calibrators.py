@@ -37,6 +37,16 @@ class Calibrator:
     def __init__(self, fitted: list[Estimator], method: str) -> None:
         self.fitted, self.method = fitted, method
 
+    @property
+    def step(self) -> float:
+        """A change of the response over which to take the slope."""
+        return 1e-6
+
+    def combine(self, parts: Sequence[Callable[[str], Array]], method: str) -> Array:
+        """Return the probabilities of one part."""
+        pairs = zip(self.fitted, self.scores(parts[0](self.method)).T, strict=True)
+        return normalised(np.column_stack([each.predict(f) for each, f in pairs]))
+
     def scores(self, response: Array) -> Array:
         """Return the column that each of `fitted` reads: of two classes, the second."""
         return response[:, -len(self.fitted) :]
@@ -203,6 +213,11 @@ class Isotonic(Calibrator):
     def knots(self) -> list[tuple[Array, Array]]:
         """Each line's corners."""
         return [(each.X_thresholds_, each.y_thresholds_) for each in self.fitted]
+
+    @property
+    def step(self) -> float:
+        """A change of the response that spans several of the line's flat stretches."""
+        return float(np.mean([np.ptp(corners) for corners, _ in self.knots])) / 10 or 1
 
     def smoothed(self, response: Array, targets: Array, weights: Array) -> Sigmoid:
         """Fit sigmoids to the same rows."""

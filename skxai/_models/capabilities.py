@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
-from .._utils.typing import Array, Matrix, Rows
+from .._utils.typing import Array, Estimator, Matrix, Rows
 from .base import Model
 from .boosting.ensemble import BoostedTrees
 from .calibrators import Calibrator
-from .gradients.base import GradientSource
+from .gradients.base import Differentiable, GradientSource
+from .gradients.branches import Branches
 from .layers import LayerChoice, Network
 from .objective import ConvexModel
 from .sklearn.forest import Forest
@@ -33,6 +34,40 @@ class HasInputGradients(Protocol):
 
     def input_gradients(self, inputs: Rows, layer: str) -> GradientSource | None:
         """Return exact gradients, or None if they would not be the estimator's."""
+
+
+class Members(NamedTuple):
+    """The classifiers in a wrapper, each with the method that it is asked."""
+
+    asked: list[tuple[Estimator, str]]
+    #: Gives the wrapper's columns, row by row, from the members'.
+    combine: Callable[[list[Array]], Array]
+    #: The step by which to differentiate that. A function that jumps needs a long one.
+    step: float = 1e-6
+
+
+@runtime_checkable
+class HasDerivatives(Protocol):
+    """A classifier of numbers whose response has a closed-form gradient."""
+
+    def derivatives(self) -> Differentiable | None:
+        """Return it, or None under a setting that has none."""
+
+
+@runtime_checkable
+class HasBranches(Protocol):
+    """A classifier whose response is a sum over the leaves of trees."""
+
+    def branches(self) -> Branches | None:
+        """Describe the trees, or return None under a setting that breaks that form."""
+
+
+@runtime_checkable
+class HasMembers(Protocol):
+    """A wrapper of classifiers whose response is a fixed function of theirs."""
+
+    def members(self, method: str) -> Members:
+        """Return what makes up the columns of the wrapper's `method`."""
 
 
 @runtime_checkable

@@ -32,6 +32,12 @@ def log_odds_gradient(logits: Array, targets: Array) -> Array:
     return chosen - softmax(np.where(chosen, -np.inf, logits), axis=1)
 
 
+def softmax_pullback(proba: Array, weights: Array) -> Array:
+    """Turn weights on a softmax's probabilities into weights on its logits."""
+    weighted = proba * weights
+    return weighted - proba * np.einsum("rc->r", weighted)[:, None]
+
+
 def other_classes(proba: Array, targets: Array) -> Array:
     """Return 1 - p(target), as a sum that does not round to 0 for confident rows."""
     is_other = targets[:, None] != np.arange(proba.shape[1])

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.stats import rankdata
 
 from .._kernels import Cloud, distances_between, median_squared_distance
 from .._utils.rows import spaced
@@ -115,7 +114,13 @@ def _trust(z: Matrix, proba: Array, targets: Array) -> float:
 
 def _skill(scores: Array, targets: Array) -> float:
     """Return 2 AUC - 1, as a mean over each class against the rest."""
-    classes, sizes = np.unique(targets, return_counts=True)
-    ranks = rankdata(scores[:, classes], axis=0)
-    mean_ranks = (ranks * (targets[:, None] == classes)).sum(axis=0) / sizes
-    return float(np.mean((2 * mean_ranks - len(targets) - 1) / (len(targets) - sizes)))
+    skills = []
+    for target in np.unique(targets):
+        own, others = (
+            scores[targets == target, target],
+            scores[targets != target, target],
+        )
+        others.sort()
+        wins = others.searchsorted(own) + others.searchsorted(own, side="right")
+        skills.append(wins.sum() / (len(own) * len(others)) - 1)
+    return float(np.mean(skills))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import chain
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -12,21 +11,23 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._base import ExampleExplainer
-from .._kernels import KERNELS, Cloud, Coordinates, paired_inner
+from .._kernels import KERNELS, Cloud
 from .._models.capabilities import alternative
 from .._models.features import gradient_source
-from .._models.gradients import Gradients
+from .._models.gradients import Gradients, GradientSource
+from .._models.gradients.source import TableSource
 from .._models.links import other_classes
 from .._models.units import SCALE_OPTIONS, feature_units
 from .._results import GoodnessOfFit
-from .._utils.blocks import Buffers, rows_that_fit, tiles
-from .._utils.rows import as_rows, is_dataset, n_rows, stack, take
+from .._utils.blocks import rows_that_fit
+from .._utils.rows import as_rows, is_dataset, n_rows, take
 from .._utils.sklearn_private import Interval, StrOptions, fit_context, validate_params
 from .._utils.typing import Array, Estimator, Rows
-from .bandwidth import auto_gamma
 from .drift import Draws, Reference
-from .kernel import Points, Scored, SteinKernel
+from .index import SteinIndex
 from .neighbors import break_ties
+
+_BLOCK_ROWS = 512
 
 
 class KSDExplainer(ExampleExplainer):
@@ -58,6 +59,11 @@ class KSDExplainer(ExampleExplainer):
         ``"last"`` is the input of its last linear layer, or the input if it has no
         hidden layer. Any other name is the output of that submodule of a skorch
         net, or ``"hidden_1"``, ``"hidden_2"``, ... of an `MLPClassifier`.
+    gradient : {"auto", "steps"}, default="auto"
+        ``"auto"`` reads the gradient from a support vector machine's kernel and from
+        the leaves of trees, through any wrappers. ``"steps"`` estimates theirs from
+        predictions, which is far slower, as both do for a model of another kind.
+        Linear models and nets are always differentiated exactly.
     top_k : int, default=5
         The number of rows that `explain` finds for each query.
     output_index : int, optional
@@ -72,8 +78,8 @@ class KSDExplainer(ExampleExplainer):
     n_jobs : int, optional
         The number of joblib workers.
     random_state : int, RandomState or None, default=0
-        Seeds the steps that estimate the gradient of a model that has none in
-        closed form, such as a forest.
+        Seeds the estimate of a gradient that has no closed form, such as a forest's,
+        and the permutation tests.
     verbose : int, default=0
         Whether to show progress bars.
 
@@ -113,8 +119,9 @@ class KSDExplainer(ExampleExplainer):
         "gamma": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
         "scale": SCALE_OPTIONS,
         "layer": [str],
+        "gradient": [StrOptions({"auto", "steps"})],
     }
-    _added_in_format = {2: {"scale": False, "scale_": None}}
+    _added_in_format = {2: {"scale": False, "scale_": None, "gradient": "steps"}}
     # The kernel is negative for rows that are merely far away.
     _has_opposing = False
 
@@ -126,6 +133,7 @@ class KSDExplainer(ExampleExplainer):
         gamma: float | str = "auto",
         scale: bool | str = "auto",
         layer: str = "last",
+        gradient: str = "auto",
         top_k: int = 5,
         output_index: int | None = None,
         memory: Any = None,
@@ -139,6 +147,7 @@ class KSDExplainer(ExampleExplainer):
         self.gamma = gamma
         self.scale = scale
         self.layer = layer
+        self.gradient = gradient
         self.top_k = top_k
         self.output_index = output_index
         self.memory = memory
@@ -154,13 +163,15 @@ class KSDExplainer(ExampleExplainer):
 
     @fit_context(prefer_skip_nested_validation=False)
     def fit(self, X: Rows, y: Rows = None) -> Self:
-        self.__dict__.pop("_training_set", None)
+        for name in "_training_set", "_saved_gradients", "_inputs":
+            self.__dict__.pop(name, None)
         inputs = self._read_training(X, y)
-        rows = self._differentiate_training_rows(inputs)
+        source, rows = self._differentiate_training_rows(inputs)
         self.scale_ = feature_units(
             rows.features, inputs, self._model, self.layer, self.scale, self.gamma
         )
-        self._fit_kernel(rows, inputs)
+        self._index = self._make_index(source, rows, inputs, self.gamma)
+        self.gamma_, self.units_ = self._index.kernel.gamma, "Stein kernel"
         return self._end_fit(inputs)
 
     def _check_model(self) -> None:
@@ -171,88 +182,76 @@ class KSDExplainer(ExampleExplainer):
             )
         super()._check_model()
 
-    def _differentiate_training_rows(self, inputs: Rows) -> Gradients:
-        self._width, targets = 0, self._model.encode(self.y_train_)
-        self._source = gradient_source(self._model, inputs, self.layer, self._seed)
-        compute = partial(self._gradients, inputs, targets, "fit")
-        return self._cached(compute, "fit", targets)
+    def _differentiate_training_rows(
+        self, inputs: Rows
+    ) -> tuple[GradientSource, Gradients]:
+        params, targets = self._fitted_params, self._model.encode(self.y_train_)
+        by_steps = params["gradient"] == "steps"
+        source = gradient_source(
+            self._model, inputs, params["layer"], self._seed, by_steps=by_steps
+        )
+        if not isinstance(source, TableSource):
+            return source, self._gradients(source, inputs, targets, "fit")
+        saved = getattr(self, "_saved_gradients", None)
+        rows = saved and source.restore(inputs, targets, *saved)
+        rows = rows or self._gradients(source, inputs, targets, "fit")
+        self._saved_gradients = rows.slopes, rows.proba
+        return source, rows
 
-    def _fit_kernel(self, rows: Gradients, inputs: Rows) -> None:
-        self._width = rows.features.shape[1]
-        self._space = Coordinates(rows.features, self.kernel, self.scale_)
-        self._basis, self._to_basis = _rescaled(self._source.basis, self.scale_)
-        scored = self._coordinates(rows)
-        if self.gamma != "auto":
-            self.gamma_ = float(self.gamma)
-        else:
-            slopes = scored.s[:, : rows.slopes.shape[1]]
-            steepness = paired_inner(slopes, slopes)
-            self.gamma_ = auto_gamma(
-                scored,
-                steepness,
-                rows.proba,
-                rows.targets,
-                lambda at: self._coordinates(
-                    self._differentiate(take(inputs, at), None)
-                ),
-            )
-        self._kernel = SteinKernel(self.kernel, self.gamma_)
-        self._points = self._kernel.points(*scored)
-        self._proba, self._targets = rows.proba, rows.targets
-        self.units_ = "Stein kernel"
+    def _make_index(
+        self, source: GradientSource, rows: Gradients, inputs: Rows, gamma: float | str
+    ) -> SteinIndex:
+        def as_queries(positions: Array) -> Gradients:
+            return self._differentiate(source, take(inputs, positions), None)
+
+        kernel = self._fitted_params["kernel"]
+        return SteinIndex(source, rows, kernel, gamma, self.scale_, as_queries)
+
+    @cached_property
+    def _index(self) -> SteinIndex:
+        """Made by `fit`, or else from what was loaded."""
+        found = self._differentiate_training_rows(self._inputs)
+        return self._make_index(*found, self._inputs, self.gamma_)
 
     def _rebuild(self) -> None:
-        self.gamma = self.gamma_
-        inputs = self._reopen()
-        self._fit_kernel(self._differentiate_training_rows(inputs), inputs)
+        self._inputs = self._reopen()
+        # With the gradients at hand, what is left is quick and can wait for a query.
+        if not hasattr(self, "_saved_gradients"):
+            self._index  # noqa: B018
 
-    def _gradients(self, inputs: Rows, targets: Array, title: str) -> Gradients:
-        return Gradients.join(self._map_rows(self._source, inputs, targets, title))
+    def _dump(self) -> dict[str, Any]:
+        saved = vars(self).keys() & {"_saved_gradients"}
+        return super()._dump() | {name: getattr(self, name) for name in saved}
 
-    def _coordinates(self, rows: Gradients) -> Scored:
-        """Return the points, their scores, and the points in the scores' basis."""
-        x, slopes, basis = rows.features, rows.slopes, self._basis
-        if x.shape[1] != self._width:
-            raise ValueError(
-                f"These rows have {x.shape[1]} values at layer={self.layer!r}, but the "
-                f"training rows had {self._width}. Pad both to the same length."
+    def _gradients(
+        self, source: GradientSource, inputs: Rows, targets: Array, title: str
+    ) -> Gradients:
+        size = source.rows_per_call if isinstance(source, TableSource) else _BLOCK_ROWS
+
+        def compute() -> Gradients:
+            return Gradients.join(
+                self._map(source, inputs, targets, size=size, title=title)
             )
-        (x, marks), dtype = self._space(x), self._space.dtype
-        if self.scale_ is not None:
-            slopes = slopes * self.scale_ if basis is None else slopes @ self._to_basis
-        classes = rows.targets[:, None] == np.arange(rows.proba.shape[1])
-        labels = np.hstack([classes, marks])
-        z = stack([x, labels], axis=1)
-        s = np.hstack([slopes, rows.proba, np.zeros(marks.shape)], dtype=dtype)
-        return Scored(
-            z,
-            s,
-            None if basis is None else np.hstack([x @ basis, labels], dtype=dtype),
-        )
 
-    def _differentiate(self, inputs: Rows, targets: Array | None) -> Gradients:
-        compute = partial(self._source, inputs, targets)
-        return self._cached(compute, "gradients", inputs, targets)
+        return self._cached(compute, type(source).__name__, inputs, targets)
 
-    def _embed(self, inputs: Rows, targets: Array | None) -> tuple[Array, Points]:
-        rows = self._differentiate(inputs, targets)
-        return rows.targets, self._kernel.points(*self._coordinates(rows))
+    def _differentiate(
+        self, source: GradientSource, inputs: Rows, targets: Array | None
+    ) -> Gradients:
+        compute = partial(source, inputs, targets)
+        return self._cached(compute, type(source).__name__, inputs, targets)
 
     @property
     def _block_size(self) -> int:
-        is_dense = self._width and not self._space.is_sparse
-        return min(512, rows_that_fit(64 * self._width if is_dense else 0))
+        row_bytes = 0 if self._index.space.is_sparse else 64 * self._index.width
+        return min(_BLOCK_ROWS, rows_that_fit(row_bytes))
 
     def _score_tiles(
         self, inputs: Rows, targets: Array | None
     ) -> tuple[Array, Iterator[Array]]:
-        targets, queries = self._embed(inputs, targets)
-        return targets, self._against(queries, self._points)
-
-    def _against(self, queries: Points, rows: Points) -> Iterator[Array]:
-        buffers = Buffers()
-        for tile in tiles(len(rows.own), len(queries.own)):
-            yield self._kernel(queries, rows.take(tile), buffers)
+        index = self._index
+        rows = self._differentiate(index.source, inputs, targets)
+        return rows.targets, index.against(index.embed(rows), index.points)
 
     def score(self, X: Rows, y: Rows = None) -> float:
         """Measure how well the rows that explain a prediction reproduce it.
@@ -277,9 +276,9 @@ class KSDExplainer(ExampleExplainer):
         inputs, _ = self._prepare(X, None)
         found = self._rank(inputs, None)
         supports = found["scores"] > 0
-        totals = np.einsum("qk,qkc->qc", supports, self._proba[found["indices"]])
+        totals = np.einsum("qk,qkc->qc", supports, self._index.proba[found["indices"]])
         counts = supports.sum(axis=1, keepdims=True)
-        baseline = self._proba.mean(axis=0)
+        baseline = self._index.proba.mean(axis=0)
         rebuilt = np.where(counts > 0, totals / np.maximum(counts, 1), baseline)
         proba = self._cached(lambda: self._model.proba(inputs), "proba", inputs)
         # The baseline is the training mean: the queries' own would leave nothing to
@@ -384,7 +383,8 @@ class KSDExplainer(ExampleExplainer):
 
     @cached_property
     def _training_set(self) -> Reference:
-        return Reference(self._model, self.X_train_, self._targets, self._seed)
+        targets = self._model.encode(self.y_train_)
+        return Reference(self._model, self.X_train_, targets, self._seed)
 
     def _prepare_labelled(self, X: Rows, y: Rows) -> tuple[Rows, Array | None]:
         inputs, targets = self._prepare(X, y)
@@ -398,21 +398,12 @@ class KSDExplainer(ExampleExplainer):
         return np.concatenate(list(blocks), dtype=np.float64)
 
     def _mean_kernel(self, inputs: Rows, targets: Array) -> float:
-        n = len(targets)
-        rows = self._gradients(inputs, targets, "gradients")
-        points = self._kernel.points(*self._coordinates(rows))
-
-        def pairs_with_earlier_rows(positions: Array) -> float:
-            own = points.take(slice(positions[0], positions[-1] + 1))
-            parts = [np.tril(self._kernel(own, own), -1)]
-            earlier = self._against(own, points.take(slice(positions[0])))
-            return sum(
-                float(part.sum(dtype=np.float64)) for part in chain(parts, earlier)
-            )
-
-        sums = self._map(
-            pairs_with_earlier_rows, np.arange(n), size=512, title="discrepancy"
+        index, n = self._index, len(targets)
+        points = index.embed(
+            self._gradients(index.source, inputs, targets, "gradients")
         )
+        pairs = partial(index.sum_with_earlier, points)
+        sums = self._map(pairs, np.arange(n), size=_BLOCK_ROWS, title="discrepancy")
         return 2 * sum(sums) / (n * (n - 1))
 
     def mislabel_scores(self) -> Array:
@@ -427,16 +418,10 @@ class KSDExplainer(ExampleExplainer):
             Higher is more suspect.
         """
         check_is_fitted(self)
-        doubt = other_classes(self._proba, self._targets)
-        points = Cloud(self._points.z, self._points.norms)
-        return break_ties(doubt, points, self._targets, self._proba.shape[1])
-
-
-def _rescaled(
-    basis: Array | None, units: Array | None
-) -> tuple[Array | None, Array | None]:
-    """Return a basis for gradients by ``x / units``, and the map to its coordinates."""
-    if basis is None or units is None:
-        return basis, None
-    basis, triangle = np.linalg.qr(basis * units[:, None])
-    return basis, triangle.T
+        proba, targets, points = (
+            self._index.proba,
+            self._index.targets,
+            self._index.points,
+        )
+        cloud = Cloud(points.z, points.norms)
+        return break_ties(other_classes(proba, targets), cloud, targets, proba.shape[1])

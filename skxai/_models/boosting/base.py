@@ -10,6 +10,7 @@ from ..._utils.blocks import runs
 from ..._utils.rows import n_rows, spaced, take
 from ..._utils.typing import Array, Estimator, Rows
 from ..base import Model
+from ..gradients.branches import Branches
 from ..links import normalised
 from ..training import Training
 from .belief import Belief
@@ -34,6 +35,10 @@ class BoosterModel(Model, ABC):
     @abstractmethod
     def read(self, targets: Array, weights: Array) -> Ensemble:
         """Describe the model, or refuse it. `weights` are as `fit` was given them."""
+
+    @abstractmethod
+    def branches(self) -> Branches | None:
+        """Describe the trees for their gradients, if their leaves are constants."""
 
     @abstractmethod
     def _apply(self, inputs: Rows) -> Array:
@@ -75,10 +80,14 @@ class BoosterModel(Model, ABC):
 
     def leaves(self, ensemble: Ensemble, inputs: Rows) -> Array:
         """Return the (trees, rows) leaves, in the smallest type that holds them."""
-        trees, n = [tree for trees in ensemble.rounds for tree in trees], n_rows(inputs)
-        dtype = np.min_scalar_type(max(len(tree.values) for tree in trees))
-        leaves = np.empty((trees[-1].position + 1, n), dtype)
-        n_leaves = np.mean([np.count_nonzero(tree.values) for tree in trees])
+        trees = [tree for trees in ensemble.rounds for tree in trees]
+        values = [tree.values for tree in trees]
+        return self._leaves(values, trees[-1].position + 1, inputs)
+
+    def _leaves(self, values: list[Array], n_trees: int, inputs: Rows) -> Array:
+        n, dtype = n_rows(inputs), np.min_scalar_type(max(map(len, values)))
+        leaves = np.empty((n_trees, n), dtype)
+        n_leaves = np.mean([np.count_nonzero(own) for own in values])
         if n >= _ROWS_WORTH_ROUTING and n_leaves <= 150 and self._route(inputs, leaves):
             return leaves
         for rows in runs(n, max(1024, _CELLS_PER_CALL // len(leaves))):
@@ -98,6 +107,22 @@ class BoosterModel(Model, ABC):
                 return False
             route(splits, X, leaves[:, rows])
         return np.array_equal(leaves[:, sample], expected)
+
+    def _branches(
+        self,
+        splits: list[Splits],
+        values: list[Array],
+        n_outputs: int,
+        scale: float = 1,
+    ) -> Branches:
+        """Describe trees that take the outputs in turn, or that each add to all."""
+        return Branches(
+            splits,
+            [own.reshape(len(own), -1) for own in values],
+            [position % n_outputs for position in range(len(values))],
+            partial(self._leaves, values, len(values)),
+            scale,
+        )
 
     def _run(self, ensemble: Ensemble, inputs: Rows) -> tuple[Array, Array]:
         return self.start(ensemble, inputs), self.leaves(ensemble, inputs)

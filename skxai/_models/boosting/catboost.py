@@ -1,11 +1,7 @@
 """CatBoost, read through its leaf values, leaf weights and parameters."""
 
-import json
 import re
 from functools import cached_property
-from itertools import pairwise
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import catboost
@@ -13,8 +9,10 @@ import joblib
 import numpy as np
 
 from ..._utils.typing import Array, Estimator, Rows
+from ..gradients.branches import Branches
 from . import losses
 from .base import BoosterModel
+from .catboost_trees import exported, splits_of
 from .ensemble import Ensemble, History
 from .intercepts import Intercept, from_mean, from_quantile
 from .newton import FullNewton, Newton, Repeated
@@ -140,19 +138,15 @@ class CatBoostModel(BoosterModel):
     def read(self, targets: Array, weights: Array) -> Ensemble:
         estimator, settings, loss = self.estimator, self._settings, self._loss()
         scale, bias = estimator.get_scale_and_bias()
-        stops = np.cumsum(estimator.get_tree_leaf_counts(), dtype=int)
-        values = scale * estimator.get_leaf_values().reshape(stops[-1], -1)
+        values = self._leaf_values()
         # The penalty is given per unit of a row's mean weight.
         l2 = settings["l2_leaf_reg"] * self.row_weights(targets, weights).mean()
         rate = scale * settings["learning_rate"]
         rounds = [
-            [
-                Tree(position, k, own, rate, l2)
-                for k, own in enumerate(values[first:last].T.copy())
-            ]
-            for position, (first, last) in enumerate(pairwise([0, *stops]))
+            [Tree(position, k, own, rate, l2) for k, own in enumerate(leaves.T.copy())]
+            for position, leaves in enumerate(values)
         ]
-        start = bias * np.ones(values.shape[1])
+        start = bias * np.ones(values[0].shape[1])
         ensemble = Ensemble(rounds, loss, self._rule(loss, weights), start)
         if settings.get("monotone_constraints"):
             ensemble.ignored.append("the monotonic constraints")
@@ -187,18 +181,37 @@ class CatBoostModel(BoosterModel):
     def _exported(self) -> list[dict[str, Any]]:
         """The first symmetric trees. `get_leaf_weights` fails on several outputs."""
         estimator = self.estimator
-        if (
-            self._settings["grow_policy"] != "SymmetricTree"
-            or estimator.get_text_feature_indices()
-            or estimator.get_embedding_feature_indices()
-        ):
+        if self._settings["grow_policy"] != "SymmetricTree" or not self._has_json:
             return []  # it cannot cut such a model short, or has no JSON for it
         head = estimator.copy()
         head.shrink(min(_N_EXPORTED, estimator.tree_count_))
-        with TemporaryDirectory() as folder:
-            path = Path(folder, "model.json")
-            head.save_model(str(path), format="json")
-            return json.loads(path.read_bytes())["oblivious_trees"]
+        return exported(head)["oblivious_trees"]
+
+    @property
+    def _has_json(self) -> bool:
+        estimator = self.estimator
+        if (
+            estimator.get_text_feature_indices()
+            or estimator.get_embedding_feature_indices()
+        ):
+            return False
+        # Infinity among the training rows makes a border that its writer refuses.
+        return all(np.isfinite(own).all() for own in estimator.get_borders().values())
+
+    def _leaf_values(self) -> list[Array]:
+        """Return each tree's (leaves, outputs) values."""
+        stops = np.cumsum(self.estimator.get_tree_leaf_counts(), dtype=int)
+        values = self.estimator.get_leaf_values().reshape(stops[-1], -1)
+        return np.split(self.estimator.get_scale_and_bias()[0] * values, stops[:-1])
+
+    def branches(self) -> Branches | None:
+        if self._is_one_vs_rest or not self._has_json:
+            return None
+        values = self._leaf_values()
+        splits = splits_of(exported(self.estimator), values)
+        if self.n_outputs > 1:
+            values = [own[:, [self.output_index or 0]] for own in values]
+        return self._branches(splits, values, 1)
 
     def _has_label_features(self) -> bool:
         """Tell whether it made features from the labels of the rows before each row."""

@@ -12,6 +12,7 @@ from ..._utils.blocks import runs
 from ..._utils.optional import is_instance
 from ..._utils.typing import Array, Estimator, Rows
 from ..compose.recording import seeded
+from ..gradients.branches import Branches
 from . import losses
 from .base import BoosterModel
 from .ensemble import Ensemble, History
@@ -85,6 +86,17 @@ class LightGBMModel(BoosterModel):
         if self._number("zero_as_missing"):
             return None
         return [_splits(fields) for fields in self._text[1]]
+
+    def branches(self) -> Branches | None:
+        settings, trees = self._text
+        if self._number("linear_tree") or self._is_one_vs_rest or not trees:
+            return None
+        n_outputs = int(settings["num_tree_per_iteration"])
+        scale = self._number("sigmoid") if settings["objective"] == "binary" else 1
+        if "average_output" in settings:
+            scale *= n_outputs / len(trees)
+        values = [_numbers(fields, "leaf_value") for fields in trees]
+        return self._branches(list(map(_splits, trees)), values, n_outputs, scale)
 
     def _compared(self, inputs: Rows) -> Array | None:
         if isinstance(inputs, np.ndarray):

@@ -1,6 +1,7 @@
 """scikit-learn's two gradient boosting models."""
 
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from sklearn.utils.validation import validate_data
 
 from ..._utils.sklearn_private import openmp_threads
 from ..._utils.typing import Array, Estimator, Rows
+from ..gradients.branches import Branches
+from ..sklearn.branches import splits_of
 from ..sklearn.holdout import without_validation_rows
 from . import losses
 from .base import BoosterModel
@@ -132,6 +135,16 @@ class GradientBoostingModel(_ScikitLearnBooster):
         quantiles = {"median": 0.5, "quantile": getattr(init, "quantile", None)}
         return [_intercept(history, quantiles.get(init.strategy))]
 
+    def branches(self) -> Branches:
+        estimator = self.estimator
+        trees = [part.tree_ for part in estimator.estimators_.flat]
+        return self._branches(
+            list(map(splits_of, trees)),
+            [estimator.learning_rate * tree.value[:, 0, 0] for tree in trees],
+            estimator.n_trees_per_iteration_,
+            scale=2 if estimator.loss == "exponential" else 1,
+        )
+
     def _checked(self, inputs: Rows) -> Rows:
         return validate_data(
             self.estimator,
@@ -233,7 +246,16 @@ class HistGradientBoostingModel(_ScikitLearnBooster):
     ) -> list[Intercept]:
         return [_intercept(history, getattr(history.ensemble.rule, "quantile", None))]
 
-    def _splits(self) -> list[Splits] | None:
+    def branches(self) -> Branches:
+        estimator, splits = self.estimator, self._splits()
+        if estimator.is_categorical_ is not None:  # its trees get those columns first
+            columns = np.argsort(~estimator.is_categorical_, kind="stable")
+            splits = [replace(tree, features=columns[tree.features]) for tree in splits]
+        nodes = (tree.nodes for trees in estimator._predictors for tree in trees)
+        values = [own["value"] * own["is_leaf"] for own in nodes]
+        return self._branches(splits, values, estimator.n_trees_per_iteration_)
+
+    def _splits(self) -> list[Splits]:
         return [_splits(tree) for trees in self.estimator._predictors for tree in trees]
 
     def _compared(self, inputs: Rows) -> Array:

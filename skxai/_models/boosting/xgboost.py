@@ -11,6 +11,7 @@ import numpy as np
 from ..._utils.optional import is_instance
 from ..._utils.typing import Array, Estimator, Rows
 from ..compose.recording import seeded
+from ..gradients.branches import Branches
 from ..training import Training
 from . import losses
 from .base import BoosterModel
@@ -62,11 +63,16 @@ class XGBoostModel(BoosterModel):
         learner = json.loads(self._booster.save_raw("json"))["learner"]
         return learner["gradient_booster"]["model"]
 
+    @property
+    def _has_vector_leaves(self) -> bool:
+        trees = self._model["trees"]
+        return any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees)
+
     @cached_property
     def _nodes(self) -> dict[int, Nodes]:
         """The trees that make the chosen output, by their position in the model."""
         model = self._model
-        if any(int(t["tree_param"]["size_leaf_vector"]) > 1 for t in model["trees"]):
+        if self._has_vector_leaves:
             raise self.refusal(
                 'multi_strategy="multi_output_tree"',
                 'Train it with multi_strategy="one_output_per_tree".',
@@ -103,8 +109,15 @@ class XGBoostModel(BoosterModel):
         leaves = leaves.reshape(len(leaves), -1)
         return leaves if self.n_outputs == 1 else leaves[:, list(self._nodes)]
 
-    def _splits(self) -> list[Splits] | None:
+    def _splits(self) -> list[Splits]:
         return [tree.splits() for tree in self._nodes.values()]
+
+    def branches(self) -> Branches | None:
+        if self._settings["booster"] != "gbtree" or self._has_vector_leaves:
+            return None
+        nodes = self._nodes.values()
+        branches = self._branches(self._splits(), [tree.values for tree in nodes], 1)
+        return replace(branches, outputs=[tree.output for tree in nodes])
 
     def _compared(self, inputs: Rows) -> Array | None:
         if is_instance(inputs, "pandas.DataFrame"):

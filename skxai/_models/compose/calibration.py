@@ -13,8 +13,8 @@ from ..._utils.rows import take
 from ..._utils.typing import Array, Estimator
 from ..base import Model
 from ..calibrators import Calibrator, Isotonic, Sigmoid, Temperature
-from ..capabilities import Calibration, Responder
-from ..copying import thaw
+from ..capabilities import Calibration, Members, Responder
+from ..copying import replaced, thaw
 from ..training import NotReplayableError, Part, Training
 from .recording import fit_on_record
 from .splits import replay_splits
@@ -82,6 +82,23 @@ class CalibratedModel(Model):
         has_decisions = hasattr(pair.estimator, "decision_function")
         method = "decision_function" if has_decisions else "predict_proba"
         return kinds[pair.method](pair.calibrators, method)
+
+    def members(self, method: str) -> Members:
+        pairs = self.estimator.calibrated_classifiers_
+        if len(pairs) > 1:
+            # Each fold is a wrapper of its own.
+            folds = (
+                replaced(self.estimator, calibrated_classifiers_=[p]) for p in pairs
+            )
+            return Members(
+                [(f, method) for f in folds], lambda each: np.mean(each, axis=0)
+            )
+        calibrator = self._calibrator(pairs[0])
+        return Members(
+            [(pairs[0].estimator, calibrator.method)],
+            lambda responses: calibrator.combine([lambda _: responses[0]], method),
+            calibrator.step,
+        )
 
     def combine(self, parts: Sequence[Responder], method: str) -> Array:
         return np.mean([part(method) for part in parts], axis=0)

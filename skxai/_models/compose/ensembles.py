@@ -1,16 +1,18 @@
 """The adapters for wrappers whose outputs are a fixed function of their parts'."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.ensemble import VotingClassifier, VotingRegressor
+from sklearn.ensemble import StackingClassifier, VotingClassifier, VotingRegressor
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import FunctionTransformer
 
+from ..._utils.sklearn_private import LinearClassifierMixin
 from ..._utils.typing import Array, Estimator
 from ..base import Model
-from ..capabilities import Responder
+from ..capabilities import Members, Responder
 from ..links import normalised
 from ..training import Part, Training
 
@@ -31,7 +33,14 @@ class VotingModel(Model):
         return [Part(each, training.targets) for each in self.estimator.estimators_]
 
     def combine(self, parts: Sequence[Responder], method: str) -> Array:
-        responses = [part(method) for part in parts]
+        return self._mean([part(method) for part in parts])
+
+    def members(self, method: str) -> Members:
+        return Members(
+            [(each, method) for each in self.estimator.estimators_], self._mean
+        )
+
+    def _mean(self, responses: list[Array]) -> Array:
         return np.average(responses, axis=0, weights=self.estimator._weights_not_none)
 
 
@@ -51,10 +60,44 @@ class OneVsRestModel(Model):
         ]
 
     def combine(self, parts: Sequence[Responder], method: str) -> Array:
-        if len(parts) == 1:
-            return parts[0](method)
-        positives = np.array([part(method)[:, -1] for part in parts]).T
+        return self._joined(method, [part(method) for part in parts])
+
+    def members(self, method: str) -> Members:
+        asked = [(each, method) for each in self.estimator.estimators_]
+        return Members(asked, partial(self._joined, method))
+
+    @staticmethod
+    def _joined(method: str, responses: list[Array]) -> Array:
+        if len(responses) == 1:
+            return responses[0]
+        positives = np.array([response[:, -1] for response in responses]).T
         return normalised(positives) if method == "predict_proba" else positives
+
+
+class StackingModel(Model):
+    """A classifier of the responses of other classifiers."""
+
+    @classmethod
+    def handles(cls, estimator: Estimator) -> bool:
+        return (
+            isinstance(estimator, StackingClassifier)
+            and not estimator.passthrough
+            and isinstance(
+                getattr(estimator, "final_estimator_", None), LinearClassifierMixin
+            )
+        )
+
+    def members(self, method: str) -> Members:
+        stack = self.estimator
+        asked = list(zip(stack.estimators_, stack.stack_method_, strict=True))
+
+        def combine(responses: list[Array]) -> Array:
+            # Of two probabilities it is given the second.
+            skipped = len(self.classes) == 2
+            X = np.hstack([r[:, -1:] if skipped else r for r in responses])
+            return getattr(stack.final_estimator_, method)(X).reshape(len(X), -1)
+
+        return Members(asked, combine)
 
 
 class TransformedTargetModel(Model):

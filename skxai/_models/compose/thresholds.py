@@ -1,12 +1,14 @@
 """The adapter for a classifier with a decision threshold of its own."""
 
 from numbers import Real
+from operator import itemgetter
 from typing import Any, Self
 
 from sklearn import model_selection as ms
 
 from ..._utils.typing import Array, Estimator, Rows
 from ..base import Model
+from ..capabilities import Members
 from ..copying import replaced, thaw
 from ..training import Part, Training
 from .recording import for_other_rows
@@ -24,6 +26,9 @@ class ThresholdModel(Model):
     @property
     def _inner(self) -> Estimator:
         return thaw(getattr(self.estimator, "estimator_", self.estimator.estimator))
+
+    def members(self, method: str) -> Members:
+        return Members([(self._inner, method)], itemgetter(0))
 
     def delegate(self, training: Training) -> Part:
         wrapper = self.estimator

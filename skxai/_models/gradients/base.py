@@ -1,10 +1,14 @@
 """What each way of differentiating a classifier provides."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, Self
 
 from ..._utils.rows import stack
 from ..._utils.typing import Array, Matrix, Rows
+
+#: Given (rows, columns) weights on a model's response, and a basis or None for the
+#: identity, returns the gradient of each row's weighted sum in that basis.
+Pullback = Callable[[Array, Array | None], Array]
 
 
 class Gradients(NamedTuple):
@@ -33,3 +37,20 @@ class GradientSource(Protocol):
 
     def __call__(self, inputs: Rows, targets: Array | None) -> Gradients:
         """Differentiate at `targets`, or else at the predicted classes."""
+
+
+class Response(NamedTuple):
+    """The columns of ``predict_proba`` or ``decision_function``, and their gradient."""
+
+    values: Array
+    #: What they are under a little noise, for a model that jumps. Else the same.
+    blurred: Array
+    #: The gradient of `blurred`.
+    pullback: Pullback
+
+
+class Differentiable(Protocol):
+    """A classifier, or a part of one, through which the chain rule can pass."""
+
+    def respond(self, inputs: Rows, method: str) -> Response:
+        """Evaluate one of the classifier's methods."""

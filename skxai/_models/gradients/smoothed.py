@@ -1,4 +1,4 @@
-"""Gradients estimated from calls to a classifier, such as a forest or an SVC."""
+"""Gradients estimated from calls to a classifier, such as nearest neighbours."""
 
 import numpy as np
 from scipy import sparse
@@ -7,9 +7,10 @@ from ..._utils.blocks import rows_that_fit, runs
 from ..._utils.rows import dense, n_rows, stack
 from ..._utils.typing import Array, Estimator, Matrix, Rows
 from .. import adapter_for
-from ..base import Model, check_layer
+from ..base import Model
 from ..copying import thaw
 from .base import Gradients
+from .source import TableSource
 from .table import TableEmbedding
 
 _MIN_STEPS, _MAX_STEPS = 16, 64
@@ -43,16 +44,17 @@ def embed_table(model: Model, inputs: Rows) -> TableEmbedding:
     return TableEmbedding(inputs, categorical, rescale=is_tree_model(model.estimator))
 
 
-class SmoothedGradients:
+class SmoothedGradients(TableSource):
     """The least-squares slope of log p over steps that all rows share.
 
     Each row moves both ways along each step. The steps are long, because a short
     one would seldom leave a tree's leaf.
     """
 
-    def __init__(self, model: Model, inputs: Rows, layer: str, seed: int) -> None:
-        check_layer(layer, [], model.name)
-        self.model, self.table = model, embed_table(model, inputs)
+    def __init__(
+        self, model: Model, inputs: Rows, table: TableEmbedding, seed: int
+    ) -> None:
+        super().__init__(model, table)
         self._set_steps(inputs, seed)
         if not sparse.issparse(inputs) and not self._accepts_steps(inputs):
             self.table.keep_to_observed_values()
@@ -92,7 +94,6 @@ class SmoothedGradients:
         unit = np.where(self.table.spread > 0, self.table.spread, 1)
         left, lengths, right = np.linalg.svd(steps / unit, full_matrices=False)
         ridge = 1e-2 * np.square(lengths).mean() + np.finfo(float).tiny
-        self.basis: Array | None
         self.basis, coordinates = np.linalg.qr((right / unit).T)
         self._solve = (left * (lengths / (lengths**2 + ridge))) @ coordinates.T
 

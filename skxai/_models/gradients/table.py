@@ -78,11 +78,12 @@ class TableEmbedding:
             self._fill[i] = ordinary.mean
         # Where scale means nothing, a constant column has no unit and is dropped.
         self._scale = whole if rescale else np.ones_like(whole)
-        self._inverse = 1 / np.where(self._scale > 0, self._scale, np.inf)
+        #: What each number is multiplied by.
+        self.inverse = 1 / np.where(self._scale > 0, self._scale, np.inf)
         self._gappy = np.flatnonzero(np.isnan(np.asarray(numbers.sum(axis=0)).ravel()))
         #: The typical difference between ordinary rows along each axis of the space.
         self.spread = np.append(
-            typical * self._inverse, np.ones(len(self._gappy) + n_levels)
+            typical * self.inverse, np.ones(len(self._gappy) + n_levels)
         )
         #: Masks the axes along which the decoded rows change in jumps.
         self.is_discrete = np.arange(len(self.spread)) >= len(self._numeric)
@@ -91,6 +92,14 @@ class TableEmbedding:
         self.n_levels = np.append(
             np.zeros(len(self.spread) - n_levels), np.repeat(sizes, sizes)
         )
+        #: For each axis, the position of its column.
+        self.columns = np.concatenate(
+            [
+                self._numeric,
+                self._numeric[self._gappy],
+                np.repeat([*self._levels], sizes),
+            ]
+        ).astype(np.intp)
         self._observed: dict[int, tuple[Array, Array]] = {}
         if opaque and not one_way:
             self.keep_to_observed_values(opaque)
@@ -159,6 +168,10 @@ class TableEmbedding:
             input_name="X",
         )
 
+    def numbers(self, X: Rows) -> Matrix:
+        """Return the numeric columns as they are."""
+        return self._numbers(self._flat(X))
+
     def _parse(self, X: Any, j: int) -> Array:
         try:
             return np.array([number(cell) for cell in cells_of(self._column(X, j))])
@@ -178,9 +191,10 @@ class TableEmbedding:
             numbers = sparse.csr_array(numbers, copy=True)
             gaps = np.isnan(numbers.data)
             numbers.data[gaps] = self._fill[numbers.indices[gaps]]
-        else:
-            numbers = np.where(np.isnan(numbers := dense(numbers)), self._fill, numbers)
-        return stack([numbers * self._inverse, *flags], axis=1).astype(np.float64)
+        elif (gaps := np.isnan(numbers := dense(numbers))).any():
+            numbers = np.where(gaps, self._fill, numbers)
+        parts = [numbers * self.inverse, *(part for part in flags if part.shape[1])]
+        return stack(parts, axis=1).astype(np.float64, copy=False)
 
     def _one_hot(self, X: Any, j: int) -> Matrix:
         """Flag each row's category. One that training lacked gets no flag."""

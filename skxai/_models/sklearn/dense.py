@@ -9,7 +9,8 @@ from ..._utils.sklearn_private import ACTIVATIONS, DERIVATIVES
 from ..._utils.typing import Array, Matrix, Rows
 from ..base import Model, check_layer
 from ..gradients import Gradients
-from ..links import per_class
+from ..gradients.base import Response
+from ..links import per_class, softmax_pullback
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,26 @@ class DenseGradients:
             targets = self.model.predict(inputs)
         delta = -proba
         delta[np.arange(len(delta)), targets] += 1
-        delta = delta[:, -outputs.shape[1] :]
-        if self.network.one_vs_rest:
-            delta *= expit(-outputs)
-        slopes = self.network.backward(values, delta, self.depth) @ self._coordinates.T
+        slopes = self._backward(values, self._by_outputs(outputs, delta))
         return Gradients(values[self.depth], slopes, proba, targets)
+
+    def _by_outputs(self, outputs: Array, by_logits: Array) -> Array:
+        delta = by_logits[:, -outputs.shape[1] :]
+        return delta * expit(-outputs) if self.network.one_vs_rest else delta
+
+    def _backward(self, values: list[Matrix], delta: Array) -> Array:
+        return self.network.backward(values, delta, self.depth) @ self._coordinates.T
+
+    def respond(self, inputs: Rows, method: str) -> Response:
+        values = self.network.forward(self.model.numeric(inputs))
+        outputs, is_proba = values[-1], method == "predict_proba"
+        response = self.network.proba(outputs) if is_proba else outputs
+
+        def pullback(weights: Array, basis: Array | None) -> Array:
+            assert self.basis is not None
+            if is_proba:
+                weights = self._by_outputs(outputs, softmax_pullback(response, weights))
+            own = self.basis.T if basis is None else self.basis.T @ basis
+            return self._backward(values, weights) @ own
+
+        return Response(response, response, pullback)

@@ -10,10 +10,12 @@ from sklearn import ensemble, tree
 from sklearn.utils import compute_sample_weight
 
 from ..._utils.rows import spaced
-from ..._utils.typing import Array, Estimator, Rows
+from ..._utils.typing import Array, Estimator, Matrix, Rows
 from ..base import Model
+from ..gradients.branches import Branches
 from ..leaf_doubts import Mismatch
 from ..training import Training
+from .branches import averaged, crown
 
 _FORESTS = (
     tree.DecisionTreeClassifier,
@@ -113,6 +115,16 @@ class ForestModel(Model):
         # A forest's `apply` spends longer on dispatching a tree than on walking it.
         X = estimator._validate_X_predict(inputs)
         return np.array([part.tree_.apply(X) for part in parts])
+
+    def branches(self) -> Branches:
+        index, n_classes = self.output_index or 0, len(self.classes)
+        trees = [crown(part.tree_) for part in self._parts]
+        values = [tree.value[:, index, :n_classes] for tree in trees]
+        return averaged(trees, values, self._checked)
+
+    def _checked(self, inputs: Rows) -> Matrix:
+        is_one_tree = not hasattr(self.estimator, "estimators_")
+        return self.estimator._validate_X_predict(inputs, *[True] * is_one_tree)
 
     def forest(self, training: Training) -> Forest:
         """Describe the trees, and check the training rows against their nodes."""

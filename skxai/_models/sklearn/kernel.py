@@ -14,19 +14,17 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpstrf
-from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import pairwise_kernels
 from sklearn.svm import SVC, SVR
 
 from ..._utils.rows import dense
 from ..._utils.typing import Array, Estimator, Matrix
-from ..base import Model
 from ..copying import replaced
-from ..links import normalised
 from ..losses import Hinge, Loss, Squared
 from ..objective import ConvexModel, Objective, Subset, class_weights, one_vs_rest_codes
 from ..training import Training
+from .svm import SupportVectorClassifier, coupled
 
 _MAX_LANDMARKS = 15_000
 
@@ -158,22 +156,7 @@ def _objective(
     )
 
 
-def _coupled(slopes: Array, shifts: Array, n_classes: int, outputs: Array) -> Array:
-    """Return libsvm's probabilities, from a sigmoid for each pair (Wu et al. 2004)."""
-    # scikit-learn turns the sign of a binary decision value.
-    margins = -outputs if n_classes == 2 else outputs
-    wins = expit(-(slopes * margins + shifts)).clip(1e-7, 1 - 1e-7)
-    if n_classes == 2:
-        return np.hstack([wins, 1 - wins])
-    losses = np.zeros((len(outputs), n_classes, n_classes))
-    first, second = np.triu_indices(n_classes, 1)
-    losses[:, first, second], losses[:, second, first] = 1 - wins, wins
-    cost = np.square(losses).sum(axis=2)[..., None] * np.eye(n_classes)
-    cost -= losses * losses.swapaxes(1, 2)
-    return normalised(np.linalg.solve(cost + 1, np.ones((n_classes, 1)))[..., 0])
-
-
-class KernelModel(Model):
+class KernelModel(SupportVectorClassifier):
     """The adapter for SVC, SVR and KernelRidge."""
 
     @classmethod
@@ -253,5 +236,5 @@ class KernelModel(Model):
             "identity" if len(classes) == 2 else "votes",
             codes,
             "decision value",
-            partial(_coupled, estimator._probA, estimator._probB, len(classes)),
+            partial(coupled, estimator._probA, estimator._probB, len(classes)),
         )
