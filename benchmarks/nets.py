@@ -126,6 +126,11 @@ class Shuffled:
 
 
 @memory.cache
+def logits_after(make, X, y, queries, seed):
+    """Return the queries' logits from a net trained on these rows."""
+    return trained.func(make, X, y, seed).forward(queries).numpy()
+
+
 def ground_truth(make, X, y, queries, labels, n_halves, n_seeds):
     """Return random halves, and the mean log-odds of nets trained on each."""
     rng = np.random.default_rng(0)
@@ -133,6 +138,7 @@ def ground_truth(make, X, y, queries, labels, n_halves, n_seeds):
     margins = np.zeros((n_halves, len(queries)))
     for i, half in enumerate(halves):
         for seed in range(n_seeds):
-            net = trained.func(make, X[half], y[half], 1000 + i * n_seeds + seed)
-            margins[i] += log_odds(net.forward(queries).numpy(), labels) / n_seeds
+            own = 1000 + i * n_seeds + seed
+            logits = logits_after(make, X[half], y[half], queries, own)
+            margins[i] += log_odds(logits, labels) / n_seeds
     return halves, margins
