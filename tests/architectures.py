@@ -22,7 +22,8 @@ def row_gradients(parameters, losses):
     rows = [
         torch.autograd.grad(loss, parameters, materialize_grads=True) for loss in losses
     ]
-    flat = [torch.cat([g.to_dense().flatten() for g in row]) for row in rows]
+    real = [[torch.view_as_real(g) if g.is_complex() else g for g in r] for r in rows]
+    flat = [torch.cat([g.to_dense().flatten() for g in row]) for row in real]
     return torch.stack(flat).double().numpy()
 
 
@@ -168,6 +169,14 @@ def squeezing():
     )
 
 
+def fourier():
+    return Module(
+        lambda m, x: m.head(torch.fft.irfft(torch.fft.rfft(x) * m.filter)),
+        filter=nn.Parameter(torch.randn(4, dtype=torch.cfloat)),
+        head=nn.Linear(6, 3),
+    )
+
+
 def bag():
     return nn.Sequential(nn.EmbeddingBag(20, 4, sparse=True), nn.Linear(4, 3))
 
@@ -241,4 +250,5 @@ ARCHITECTURES = FACTORED | {
     experts: table,
     squeezing: pictures,
     bag: tokens,
+    fourier: table,
 }

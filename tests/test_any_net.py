@@ -40,6 +40,7 @@ from skxai import (
     LimeTabularExplainer,
     RepresenterExplainer,
     TracInExplainer,
+    wrap,
 )
 from skxai._models import adapt
 from skxai.callbacks import RecordCheckpoints
@@ -438,7 +439,8 @@ def test_rows_without_a_gradient_of_their_own_are_refused():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module():
     plain = mlp(6, 4, 3)
-    close(tracin(ready(torch.jit.script(plain))), tracin_by_autograd(plain, X, y))
+    for make in ready, wrap:
+        close(tracin(make(torch.jit.script(plain))), tracin_by_autograd(plain, X, y))
 
 
 def test_inference_mode():
@@ -542,6 +544,16 @@ def test_batches_that_are_collated(forward, collate):
     for other in InfluenceExplainer(net, solver="kfac"), KSDExplainer(net):
         fits = (other.set_params(batch_size=n).fit(data) for n in (2, 23))
         close(*(each.transform(data) for each in fits), 1e-3)
+
+
+def test_a_collate_fn_that_only_training_has():
+    module = Module(lambda m, x: m.head(m.emb(x).sum(1)), head=nn.Linear(4, 3))
+    module.emb = nn.Embedding(20, 4, padding_idx=0)
+    nets = (
+        ready(module, **{f"iterator_{k}__collate_fn": padded})
+        for k in ("train", "valid")
+    )
+    close(*(tracin(net, Sentences()) for net in nets))
 
 
 def test_retraining_forgets_bare_parameters():

@@ -6,13 +6,21 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from architectures import close, row_gradients, table, tracin_by_autograd
-from helpers import mlp
-from sklearn.model_selection import KFold, StratifiedKFold
+from architectures import (
+    Module,
+    close,
+    row_gradients,
+    table,
+    tokens,
+    tracin_by_autograd,
+)
+from helpers import mlp, train
+from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit
 from skorch import NeuralNetClassifier, NeuralNetRegressor
 from skorch.dataset import ValidSplit
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 
 from skxai import InfluenceExplainer, RepresenterExplainer, TracInExplainer
 
@@ -178,3 +186,104 @@ def test_held_out_rows_show_by_their_errors():
     net = NeuralNetClassifier(pickle.loads(pickle.dumps(module)), **options)
     with pytest.warns(UserWarning, match="fits worse those that its train_split"):
         tracin(net.initialize(), X, y)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train_split": ValidSplit(TimeSeriesSplit(2))},
+        {"iterator_train__drop_last": True, "batch_size": 4},
+        {"iterator_train__sampler": SubsetRandomSampler([1, 1, 4, 9])},
+        {
+            "iterator_train__sampler": WeightedRandomSampler([0, 1, 3] * 4, 6000),
+            "train_split": ValidSplit(5),
+            "batch_size": 2000,
+        },
+    ],
+)
+def test_rows_count_as_often_as_they_were_drawn(options):
+    module, seen = mlp(6, 3), []
+    hook = module.register_forward_pre_hook(
+        lambda m, args: seen.extend(args[0][:, 0].tolist() * m.training)
+    )
+    net = train(module, X, y, max_epochs=1, lr=1e-3, **options)
+    hook.remove()
+    counts = (np.array(seen, np.float32) == X[:, :1]).sum(axis=1)
+    scores = tracin(net)
+    close(scores, tracin_by_autograd(module, X, y) * counts, 0.06)
+    assert (scores.any(axis=0) == (counts > 0)).all()
+
+
+def test_a_layer_outside_the_optimizer_is_frozen():
+    def initialize_optimizer(self):
+        self.optimizer_ = torch.optim.SGD(self.module_[-1].parameters(), 0.1)
+        return self
+
+    net = trained(initialize_optimizer=initialize_optimizer)
+    head = list(net.module_[-1].parameters())
+    close(tracin(net), tracin_by_autograd(net.module_, X, y, parameters=head))
+    assert net.module_[0].weight.requires_grad
+
+
+def loss_gradients(module, loss, labels):
+    rows = zip(torch.tensor(X)[:, None], torch.tensor(labels)[:, None], strict=True)
+    return row_gradients(module.parameters(), (loss(module(x), t) for x, t in rows))
+
+
+class TwoLosses(nn.Module):
+    def forward(self, outputs, labels):
+        first, second = labels.T if labels.ndim > 1 else (labels, labels)
+        return F.cross_entropy(outputs[0], first) + F.cross_entropy(outputs[1], second)
+
+
+def two_heads(forward):
+    parts = {"body": mlp(6, 4), "head": nn.Linear(4, 3), "other": nn.Linear(4, 4)}
+    return Module(lambda m, x: forward(m, m.body(x).tanh()), **parts)
+
+
+def test_a_head_that_only_training_runs():
+    module = two_heads(
+        lambda m, h: (m.head(h), m.other(h)) if m.training else m.head(h)
+    )
+    net = train(module, X, y, criterion=TwoLosses, max_epochs=1)
+    G = loss_gradients(module.train(), TwoLosses(), y)
+    close(tracin(net), G @ G.T)
+
+
+def test_each_head_has_its_own_labels():
+    module = two_heads(lambda m, h: (m.head(h), m.other(h)))
+    labels = np.column_stack([y, np.arange(15) % 4])
+    net = train(module, X, labels, criterion=TwoLosses, max_epochs=1)
+    Q = loss_gradients(module, lambda out, t: F.cross_entropy(out[0], t), y)
+    found = TracInExplainer(net).fit(X, labels).transform(X, y)
+    close(found, Q @ loss_gradients(module, TwoLosses(), labels).T)
+    assert len(InfluenceExplainer(net).fit(X, labels).explain(X).to_frame())
+
+
+def test_soft_labels():
+    labels = np.eye(3, dtype=np.float32)[y] * 0.7 + 0.1
+    net = train(mlp(6, 4, 3), X, labels, max_epochs=1)
+    Q, G = (loss_gradients(net.module_, F.cross_entropy, t) for t in (y, labels))
+    close(TracInExplainer(net).fit(X, labels).transform(X, y), Q @ G.T)
+    smoothed = copy.deepcopy(net)
+    smoothed.criterion_.label_smoothing = 0.3
+    explainer = InfluenceExplainer(net, n_subsets=4).fit(X, labels)
+    close(explainer.transform(X), InfluenceExplainer(smoothed).fit_transform(X, y))
+    assert explainer.score(X) != 0
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_predicts_otherwise_than_it_trained():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    module = Module(
+        lambda m, x: m.head(m.body(m.emb(x), src_key_padding_mask=x == 0).mean(1)),
+        emb=nn.Embedding(20, 4),
+        body=nn.TransformerEncoder(layer, 1),
+        head=nn.Linear(4, 3),
+    )
+    ids, labels = tokens(6)
+    net = train(module, ids, labels, max_epochs=1)
+    with pytest.raises(ValueError, match="use_nested_tensor = False"):
+        tracin(net, ids, labels)
+    module.body.use_nested_tensor = False
+    close(tracin(net, ids, labels), tracin_by_autograd(module, ids, labels))

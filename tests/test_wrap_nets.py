@@ -8,7 +8,15 @@ import pandas as pd
 import pytest
 import torch
 import transformers as hf
-from architectures import SMALL, bert_model, close, row_gradients, table, vit_model
+from architectures import (
+    SMALL,
+    bert_model,
+    close,
+    row_gradients,
+    table,
+    tokens,
+    vit_model,
+)
 from architectures import tracin_by_autograd as by_autograd
 from helpers import mlp, texts
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,7 +24,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import skxai
 from skxai import InfluenceExplainer, KSDExplainer, TracInExplainer
@@ -126,6 +134,35 @@ def test_a_dataset_of_dicts_with_labels():
     assert set(table["row_label"]) <= {"LABEL_0", "LABEL_1", "LABEL_2"}
 
 
+@pytest.mark.parametrize("form", ["tuples", "unpadded"])
+def test_tokens_with_their_mask(form):
+    model, (ids, labels) = bert_model().eval(), tokens(8)
+    own = [torch.tensor(row[row > 0]) for row in ids]
+    pairs = zip(own, torch.tensor(labels), strict=True)
+    G = row_gradients(
+        model.parameters(), (model(x[None], labels=t).loss for x, t in pairs)
+    )
+    if form == "tuples":
+        columns = [*map(torch.tensor, (ids, ids > 0, labels))]
+        rows, queries = TensorDataset(*columns), TensorDataset(*columns[:2])
+        with pytest.raises(TypeError, match=r"loader\.dataset"):
+            TracInExplainer(skxai.wrap(model)).fit(DataLoader(rows))
+    else:
+        rows = queries = [{"input_ids": x, "attention_mask": x > 0} for x in own]
+    net = skxai.wrap(model)
+    explainer = TracInExplainer(net).fit(rows, None if form == "tuples" else labels)
+    close(explainer.transform(queries, labels), G @ G.T)
+    assert_array_equal(net.predict(queries), explainer.explain(queries).labels)
+
+
+def test_a_wrapped_net_takes_frames_names_and_loader_settings():
+    net, names = skxai.wrap(mlp(6, 3), classes=list("abc")), np.array(list("abc"))[y]
+    expected = net.predict_proba(X)
+    net.set_params(iterator_train__shuffle=True).fit(pd.DataFrame(X), names)
+    for rows in pd.DataFrame(X, columns=list("uvwxyz")), X.tolist():
+        assert_allclose(net.predict_proba(rows), expected)
+
+
 def text_pipeline(kind, messages):
     words = ["[PAD]", "[END]", *sorted({w for text in messages for w in text.split()})]
     core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "[END]"))
@@ -177,6 +214,10 @@ def test_a_text_pipeline(kind):
     )
     assert list(table["text"]) == [messages[i] for i in table["row"]]
     assert pipe.model.config.to_dict() | {"problem_type": None} == before
+    frame = pd.DataFrame({"label": labels, "id": range(16), "text": messages})
+    assert_array_equal(model.predict_proba(frame), model.predict_proba(messages))
+    with pytest.raises(ValueError, match="text_pair"):
+        model.predict(frame.assign(sender="Ann"))
     with pytest.raises(ValueError, match="none missing"):
         model.predict([messages[0], None])
 

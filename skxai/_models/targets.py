@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 
 from .._utils.rows import as_rows, dense, n_rows
 from .._utils.typing import Array, Rows
+from .links import are_probabilities
 
 
 def as_labels(y: Rows) -> Array:
@@ -36,6 +37,10 @@ class Targets:
     output_index: int | None = None
     #: Whether labels may also be given as positions in `classes`.
     accepts_positions: bool = False
+    #: Whether they may be given as a probability for each class, as one-hot rows are.
+    accepts_probabilities: bool = False
+    #: Whether further columns may hold the labels of heads that only the loss reads.
+    accepts_other_heads: bool = False
 
     def check_choice(self) -> None:
         """Refuse to guess which of several outputs is meant."""
@@ -69,11 +74,26 @@ class Targets:
         unique = [f"{t} ({i})" if counts[t] > 1 else t for i, t in enumerate(texts)]
         return replace(self, classes=np.array(unique), accepts_positions=True)
 
+    def are_probabilities(self, y: Array) -> bool:
+        """Tell whether each row of `y` stands for a label by its probabilities."""
+        return (
+            self.accepts_probabilities
+            and self.n_outputs == 1
+            and self.classes is not None
+            and y.shape[1:] == self.classes.shape
+            and y.dtype.kind in "biuf"
+            and are_probabilities(y.astype(float))
+        )
+
     def column(self, y: Rows) -> Array:
         """Return the chosen output's labels, given those of all outputs or its own."""
         y = as_labels(y)
         if y.ndim == 1:
             return y
+        if self.are_probabilities(y):
+            return self.decode(y.argmax(axis=1))
+        if self.accepts_other_heads and self.n_outputs == 1:
+            return y[:, 0]
         if y.shape[1] != self.n_outputs:
             raise ValueError(
                 f"y has shape {y.shape}, but the model has {self.n_outputs} "
@@ -107,7 +127,8 @@ class Targets:
         if y.ndim == 1 and self.n_outputs > 1:
             raise ValueError(
                 f"y has one column, but the model was trained on {self.n_outputs}. "
-                "Pass fit all of them. output_index chooses the one to explain."
+                "Pass fit all of them, or repeat the column if the outputs share it. "
+                "output_index chooses the one to explain."
             )
         targets = self.encode(y)
         return np.array(self.decode(targets) if y.ndim == 1 else y)

@@ -32,6 +32,13 @@ def as_rows(X: Rows) -> Rows:
         return X
     if isinstance(X, str):
         raise ValueError("X is a single string. Pass a list of texts, such as [text].")
+    if is_instance(X, "torch.utils.data.DataLoader"):
+        raise TypeError("X is a DataLoader. Pass its dataset, loader.dataset.")
+    if is_instance(X, "torch.utils.data.IterableDataset"):
+        raise TypeError(
+            "X is an IterableDataset, whose rows cannot be looked up. Pass a Dataset "
+            "with __getitem__ and __len__, or arrays."
+        )
     if sparse.issparse(X):
         return X.tocsr()
     if isinstance(X, Mapping):

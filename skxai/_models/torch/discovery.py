@@ -51,7 +51,7 @@ def discover(
     rng, width = np.random.default_rng(0), sum(small.widths)
     seeds = np.eye(3)[:, :, None] * rng.normal(size=width)
     seeds[..., width - loss.reads_module :] = 0  # the loss would mix the rows
-    tappable = set(names) - loss.rerun
+    tappable = {n for n in names if not wanted[n].is_complex()} - loss.rerun
     layers = [x for x in _separable(small, large, seeds) if {*x.parameters} <= tappable]
     layers = _proved(small, layers, seeds, wanted)
     tapped = {name for layer in layers for name in layer.parameters}

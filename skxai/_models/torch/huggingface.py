@@ -5,6 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, Self
 
+import narwhals as nw
 import numpy as np
 import torch
 from PIL import Image
@@ -13,7 +14,7 @@ from sklearn.pipeline import Pipeline
 from torch.utils.data import Dataset
 
 from ..._utils.images import find_channel_axis
-from ..._utils.rows import as_rows, is_dataset
+from ..._utils.rows import LABEL_KEYS, as_rows, is_dataset, is_frame
 from ..._utils.typing import Array, Rows
 from .wrapping import public, wrap_module
 
@@ -36,7 +37,7 @@ class Tokenize(_Fixed):
         self.tokenizer, self.max_length = tokenizer, max_length
 
     def transform(self, X: Rows) -> dict[str, Array]:
-        rows = _items(X, "text")
+        rows = _items(_text_columns(X) if is_frame(X) else X, "text")
         if isinstance(rows[0], Mapping):
             keys = [key for key in ("text", "text_pair") if key in rows[0]]
             rows = [[row[key] for key in keys] for row in rows]
@@ -93,6 +94,21 @@ class PixelValues(Dataset[Any]):
         return pixels["pixel_values"][0], label
 
 
+def _text_columns(frame: Rows) -> Array:
+    """Return a frame's texts or pairs, without its labels or other columns."""
+    frame = nw.from_native(frame)
+    names = [name for name in frame.columns if name not in LABEL_KEYS]
+    if "text" in names:
+        others = [n for n in names if n != "text" and isinstance(frame[n][0], str)]
+        if others and "text_pair" not in others:
+            raise ValueError(
+                f"X has the columns 'text' and {others[0]!r}. Pass X['text'] alone, or "
+                "name the second text of each pair 'text_pair'."
+            )
+        names = ["text", "text_pair"][: 1 + bool(others)]
+    return np.column_stack([frame[name].to_numpy() for name in names])
+
+
 def _items(X: Rows, column: str) -> list[Any]:
     """List the rows of any container. A dict of columns gives dicts."""
     X = as_rows(X)
@@ -147,6 +163,11 @@ def wrap_pipeline(pipeline: Any, criterion: Any, classes: Rows) -> Pipeline:
         config.pad_token_id = tokenizer.pad_token_id
     elif tokenizer.pad_token is None:
         tokenizer.pad_token_id = config.pad_token_id
-    limits = tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0)
+    n_positions = getattr(config, "max_position_embeddings", 0)
+    for name, part in net.module_.named_modules():
+        if name.endswith("position_embeddings") and hasattr(part, "padding_idx"):
+            # RoBERTa's positions start after that of its padding.
+            n_positions -= 0 if part.padding_idx is None else part.padding_idx + 1
+    limits = tokenizer.model_max_length, n_positions
     max_length = min((n for n in limits if 0 < n < 2**31), default=None)
     return Pipeline([("tokenizer", Tokenize(tokenizer, max_length)), ("net", net)])

@@ -1,20 +1,25 @@
 """Batches of a net's rows, the same ones on every call."""
 
+import inspect
 import random
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import torch
 from scipy import sparse
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from ..._utils.blocks import runs
 from ..._utils.rows import LABEL_KEYS, is_dataset, n_rows, take
 from ..._utils.typing import Estimator, Rows
+from ..copying import replaced
 
 #: Guards the global generators, and the hooks of modules, which threads share.
 LOCK = threading.RLock()
@@ -85,8 +90,11 @@ class Repeatable(Dataset[Any]):
 class Pairs(Dataset[Any]):
     """A Dataset of inputs and labels, from items that may be dicts or have no label."""
 
-    def __init__(self, dataset: Rows, labels: Any = None) -> None:
+    def __init__(self, net: Estimator, dataset: Rows, labels: Any = None) -> None:
         self.dataset, self._labels = dataset, labels
+        self._arity = getattr(net, "arity", (1, 1))
+        config = getattr(net.module_, "config", None)
+        self._padding = getattr(config, "pad_token_id", None) or 0
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -94,10 +102,41 @@ class Pairs(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         if isinstance(item := self.dataset[index], Mapping):
             item = {key: _from_list(value) for key, value in item.items()}
+        elif isinstance(item, list | tuple) and (n := self._n_inputs(item)) > 1:
+            item = list(item[:n]), *item[n:]
         fields, label = _split(item)
         if self._labels is not None:
             label = self._labels[index]
         return fields, np.nan if label is None else label
+
+    def _n_inputs(self, item: Any) -> int:
+        """Count a tuple's leading entries that are arguments of the module."""
+        (least, most), shapes = self._arity, [getattr(x, "shape", ()) for x in item]
+        if not shapes[0]:
+            return 1
+        # An optional one, such as a mask, is told from a label by its shape.
+        n_alike = len(list(takewhile(lambda shape: shape == shapes[0], shapes)))
+        return min(max(least, n_alike), most, len(item))
+
+    def collate(self, items: list[tuple[Any, Any]]) -> Any:
+        """Stack items. Tokens that come with an attention mask are padded."""
+        first = items[0][0]
+        if isinstance(first, dict) and first.keys() >= {"input_ids", "attention_mask"}:
+            length = max(len(fields["input_ids"]) for fields, _ in items)
+            items = [(self._padded(fields, length), y) for fields, y in items]
+        return default_collate(items)
+
+    def _padded(self, fields: dict[str, Any], length: int) -> dict[str, Any]:
+        own = len(fields["input_ids"])
+        return fields | {
+            name: pad(
+                to_tensor(field),
+                (0, length - own),
+                value=self._padding * (name == "input_ids"),
+            )
+            for name, field in fields.items()
+            if getattr(field, "shape", None) == (own,)
+        }
 
 
 def _from_list(value: Any) -> Any:
@@ -116,6 +155,16 @@ def _split(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
+def from_frame(module: nn.Module, frame: Rows) -> Rows:
+    """Split a frame into keyword arguments, as skorch does, if they would fit."""
+    frame = nw.from_native(frame)
+    try:
+        inspect.signature(module.forward).bind(**dict.fromkeys(frame.columns))
+    except (TypeError, ValueError):  # a scripted module has no signature
+        return np.array(frame.to_numpy())  # as torch warns of read-only arrays
+    return {name: np.array(frame[name].to_numpy()[:, None]) for name in frame.columns}
+
+
 def has_loader(net: Estimator, inputs: Rows) -> bool:
     """Tell whether batches must come through the net's Dataset and DataLoader."""
     return (
@@ -126,13 +175,27 @@ def has_loader(net: Estimator, inputs: Rows) -> bool:
     )
 
 
+def with_training_collation(net: Estimator) -> Estimator | None:
+    """Return a net that predicts through the `collate_fn` that only its training has.
+
+    That is a last resort, since such a function may also mix the rows.
+    """
+    train, valid = (
+        net.get_params_for(f"iterator_{part}").get("collate_fn")
+        for part in ("train", "valid")
+    )
+    if valid or not train:
+        return None
+    return replaced(net, iterator_valid__collate_fn=train)
+
+
 def as_dataset(net: Estimator, inputs: Rows, labels: Any = None) -> Rows:
     """Return rows as a torch Dataset whose items the net's loader can collate."""
     is_items = isinstance(inputs, list) and isinstance(inputs[0], Mapping)
     dataset = inputs if is_dataset(inputs) or is_items else net.get_dataset(inputs)
     is_own = "collate_fn" in net.get_params_for("iterator_valid")
     is_own |= net.iterator_valid is not DataLoader
-    return dataset if is_own else Pairs(dataset, labels)
+    return dataset if is_own else Pairs(net, dataset, labels)
 
 
 def load(net: Estimator, inputs: Rows, size: int) -> Iterator[tuple[Any, Any, int]]:
@@ -145,7 +208,11 @@ def load(net: Estimator, inputs: Rows, size: int) -> Iterator[tuple[Any, Any, in
             "drop_last": False,
             "generator": torch.Generator(),  # or the loader advances the global one
         }
-        loader = net.iterator_valid(Repeatable(as_dataset(net, inputs)), **options)
+        for name in options.keys() & {"sampler", "batch_sampler"}:
+            del options[name]
+        if isinstance(dataset := as_dataset(net, inputs), Pairs):
+            options.setdefault("collate_fn", dataset.collate)
+        loader = net.iterator_valid(Repeatable(dataset), **options)
         pairs = map(_split, loader)
     else:
         pairs = ((take(inputs, rows), None) for rows in blocks)  # type: ignore[assignment]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._utils.rows import take
-from ..._utils.typing import Array, Rows
+from ..._utils.typing import Array, Estimator, Rows
 from ..copying import replaced
 from .link import nll_of_logits, overrides
 from .loading import fixed_randomness
@@ -17,6 +17,7 @@ from .running import Output
 from .steps import METHODS, Step, UnreadableStepError
 from .taps import Tapping
 from .tensors import (
+    as_real,
     leaves_behind,
     main_tensor,
     map_tensors,
@@ -35,6 +36,12 @@ class _Arguments(NamedTuple):
     output: Any
     y: Tensor
     X: Any
+
+
+def has_plain_loss(net: Estimator) -> bool:
+    """Tell whether a net's loss is one of torch's, of the output and the labels."""
+    is_torchs = type(net.criterion_).__module__.startswith("torch.nn.")
+    return is_torchs and not overrides(net, "get_loss", *METHODS)
 
 
 class RowLoss:
@@ -60,12 +67,18 @@ class RowLoss:
     _step: Step | None = None
     _reads_output = True
 
-    def __init__(self, model: "NetModel", rows: Rows, targets: Array) -> None:
-        """Learn the loss's form from a few rows."""
+    def __init__(
+        self, model: "NetModel", rows: Rows, targets: Array, labels: Array
+    ) -> None:
+        """Learn the loss's form from a few rows. `labels` is all of the net's `y`."""
         self._model, self._link = model, model.link
         net = model.estimator
-        is_torchs = type(net.criterion_).__module__.startswith("torch.nn.")
-        self._is_plain = is_torchs and not overrides(net, "get_loss", *METHODS)
+        self._is_plain = has_plain_loss(net)
+        is_wide = labels.ndim > model.n_outputs == 1
+        self._is_soft = is_wide and model.targets.are_probabilities(labels)
+        #: Whether `y` has further columns, for the module's other heads.
+        self.has_other_labels = is_wide and not self._is_soft
+        self._has_integers = labels.dtype.kind != "f"
         self.is_mean = getattr(net.criterion_, "reduction", "mean") != "sum"
         self._probe = rows, targets
         self._use(model.link.dtype)
@@ -182,8 +195,16 @@ class RowLoss:
         return [v.detach().to(self.dtype).requires_grad_() for v in self.variables(run)]
 
     def _labels(self, targets: Array, raw: Tensor) -> Tensor:
+        """Return targets, which may be a query's, in the form that training gave."""
         y = torch.tensor(targets)
-        if raw[0].numel() == self._model.n_outputs:
+        if self._is_soft:
+            y = (y if y.ndim > 1 else nn.functional.one_hot(y, raw.shape[1])).to(raw)
+        elif self.has_other_labels:
+            if y.ndim == 1:  # the other heads' part is dropped, so any labels will do
+                others = torch.tensor(self._probe[1][:1, 1:]).expand(len(y), -1)
+                y = torch.column_stack([y, others])
+            y = y.to(torch.int64 if self._has_integers else raw.dtype)
+        elif raw[0].numel() == self._model.n_outputs:
             y = y.to(raw.dtype).reshape(raw.shape)
         return y.to(raw.device)
 
@@ -263,9 +284,10 @@ class RowLoss:
         found = {}
         slopes = _gradients(loss, parameters, create_graph=True)
         for p, slope in zip(parameters, slopes, strict=True):
-            if slope.requires_grad and (size := float(p.detach().square().sum())):
-                (bend,) = _gradients((slope * p.detach()).sum(), [p])
-                found[id(p)] = max(float((bend * p.detach()).sum()) / size, 0)
+            fixed = as_real(p.detach())
+            if slope.requires_grad and (size := float(fixed.square().sum())):
+                (bend,) = _gradients((as_real(slope) * fixed).sum(), [p])
+                found[id(p)] = max(float((as_real(bend) * fixed).sum()) / size, 0)
         return found
 
 

@@ -1,6 +1,6 @@
 """The modules that a skorch net holds, and their parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +38,7 @@ def named_parameters(net: Estimator) -> dict[str, Tensor]:
     found: dict[int, tuple[str, Tensor]] = {}
     for owner, module in named_modules(net).items():
         for name, parameter in module.named_parameters(owner, recurse=False):
-            if parameter.is_floating_point():
+            if parameter.is_floating_point() or parameter.is_complex():
                 found.setdefault(id(parameter), (name, parameter))
     return dict(found.values())
 
@@ -61,6 +61,13 @@ def load_state_dict(net: Estimator, weights: Mapping[str, Any]) -> None:
         keys = [key for key in rest if key.startswith(prefix)]
         if keys:
             module.load_state_dict({k.removeprefix(prefix): rest.pop(k) for k in keys})
+
+
+def make_leaves(parameters: Iterable[Tensor]) -> None:
+    """Cut the graph that a copy of a TorchScript module has back to the original."""
+    for parameter in parameters:
+        if not parameter.is_leaf:
+            parameter.detach_().requires_grad_()
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -1,6 +1,5 @@
 """The adapter for skorch nets."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +8,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import joblib
-import narwhals as nw
 import numpy as np
 import torch
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
@@ -21,22 +19,23 @@ from ..base import Model
 from ..capabilities import Checkpoint
 from ..copying import is_net, replaced, snapshot
 from ..layers import LayerChoice
-from ..links import are_probabilities, misfits
+from ..links import are_probabilities
 from ..targets import Targets
 from ..training import Training
 from . import loading, modules, splits, training
 from .input_gradients import NetGradients
 from .last import LastLayer, find_layers
 from .link import Link, overrides
+from .loss import has_plain_loss
 from .network import TorchNetwork
 from .running import Runner
-from .tensors import Batch, main_tensor, map_fields, to_numpy
+from .tensors import Batch, main_tensor, map_fields, tensors_in, to_numpy
 
 _BINARY_LOSSES = nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 _CLASS_LOSSES = nn.CrossEntropyLoss, nn.NLLLoss, *_BINARY_LOSSES
 # The methods through which skorch turns a module's output into a prediction.
 _PREDICTING = "evaluation_step", "forward_iter", "predict_proba"
-_PROBE_ROWS, _MISFIT_ROWS = 6, 256
+_PROBE_ROWS = 6
 
 
 class NetModel(Model):
@@ -55,7 +54,8 @@ class NetModel(Model):
     def prepare(self, X: Rows) -> Rows:
         """Run the preprocessing, and turn a frame into what the module takes."""
         inputs = super().prepare(X)
-        return self._from_frame(nw.from_native(inputs)) if is_frame(inputs) else inputs
+        module = self.estimator.module_
+        return loading.from_frame(module, inputs) if is_frame(inputs) else inputs
 
     def inspect(self, inputs: Rows) -> None:
         """Learn the net's inputs and outputs from a few rows."""
@@ -65,10 +65,14 @@ class NetModel(Model):
             name: modules.uncompiled(module).eval()
             for name, module in modules.modules_of(net).items()
         }
-        for parameter in modules.named_parameters(net).values():
-            if not parameter.is_leaf:  # as in a copy of a TorchScript module
-                parameter.detach_().requires_grad_()
-        self._start(replaced(net, **plain))
+        modules.make_leaves(modules.named_parameters(net).values())
+        training.freeze_unoptimised(net)
+        try:
+            self._start(replaced(net, **plain))
+        except Exception:
+            if (twin := loading.with_training_collation(net)) is None:
+                raise
+            self._start(replaced(twin, **plain))
         if self.runner.dtype.itemsize < 4:  # where results depend on the batch size
             self._restart(torch.float32)
         if self.link.reads_probabilities and not self.link.squash:
@@ -187,7 +191,13 @@ class NetModel(Model):
     @cached_property
     def targets(self) -> Targets:
         """The net is trained on positions even where `classes` gives them names."""
-        return replace(super().targets, accepts_positions=True)
+        return replace(
+            super().targets,
+            accepts_positions=True,
+            accepts_probabilities=True,
+            accepts_other_heads=not has_plain_loss(self.estimator)
+            and len(tensors_in(self.runner.first.whole)) > 1,
+        )
 
     def _classes(self) -> Array | None:
         if not self._predicts_classes:
@@ -214,16 +224,6 @@ class NetModel(Model):
             return self.decode(self.predict(inputs))[:, None]
         outputs = self.logits(inputs)
         return np.exp(outputs) if self.is_classifier else outputs
-
-    def _from_frame(self, frame: Any) -> Rows:
-        """Split a frame into keyword arguments, as skorch does, if they would fit."""
-        try:
-            inspect.signature(self.estimator.module_.forward).bind(
-                **dict.fromkeys(frame.columns)
-            )
-        except TypeError:
-            return frame.to_numpy()
-        return {name: frame[name].to_numpy()[:, None] for name in frame.columns}
 
     def labels_in(self, dataset: Rows) -> Array:
         """Return the labels that a torch Dataset carries with it."""
@@ -309,6 +309,15 @@ class NetModel(Model):
         """Return the model with a net of its own, which may be changed."""
         return self._with(snapshot(self.estimator))
 
+    def in_training(self) -> Self:
+        """Return a copy whose outermost module, and no layer, is in training mode."""
+        twin = self.copied()
+        twin.estimator.module_.training = True
+        twin.runner = Runner(
+            twin.estimator, self._probe, takes_log=self.runner.takes_log
+        )
+        return twin
+
     def read_checkpoints(self, checkpoints: Sequence[Any] | None) -> list[Checkpoint]:
         """Return the weights and learning rate of each given or recorded checkpoint."""
         if checkpoints is None:
@@ -322,33 +331,20 @@ class NetModel(Model):
         modules.load_state_dict(net := replaced(self.estimator, **own), weights)
         return self._with(net)
 
-    def _as_trained(self, labels: Array) -> Array:
+    def as_trained(self, labels: Array) -> Array:
         """Return labels with the type and shape that skorch trains on."""
         targets = self.encode(labels) if labels.ndim == 1 else labels
-        if self._first_outputs[0].numel() > self.n_outputs:
+        if labels.ndim > self.n_outputs == 1 and labels.dtype.kind != "f":
+            return labels
+        if labels.ndim == 1 and self._first_outputs[0].numel() > self.n_outputs:
             return targets.astype(np.int64)
         y = to_numpy(torch.tensor(targets).to(self.runner.dtype))
-        return y.reshape(-1, *self._first_outputs.shape[1:])
+        is_alike = y[0].size == self._first_outputs[0].numel()
+        return y.reshape(-1, *self._first_outputs.shape[1:]) if is_alike else y
 
     def trained_rows(self, labels: Array) -> Array | None:
-        """Return a mask without the rows held out for validation, if known."""
-        return splits.trained_rows(self._as_given, self._as_trained(labels))
-
-    def split_doubt(self, training: Training) -> str:
-        """Word any sign that rows which count as trained on were held out."""
-        if not splits.is_ambiguous(net := self._as_given):
-            return ""
-        try:
-            mask = splits.split_rows(net, self._as_trained(training.labels))
-        except ValueError:  # so these rows were never split
-            return ""
-        assert mask is not None
-        groups = []
-        for rows in np.flatnonzero(~mask), np.flatnonzero(mask):
-            rows = rows[spaced(len(rows), _MISFIT_ROWS)]
-            outputs = self.logits(take(training.inputs, rows))
-            groups.append(misfits(outputs, training.targets[rows]))
-        return splits.doubt_from_misfits(net, *groups)
+        """Return how often training drew each row, which is 0 if it was held out."""
+        return splits.trained_rows(self._as_given, self.as_trained(labels))
 
     def fingerprint(self) -> str:
         """Hash the net's settings, and its weights, since some may be frozen."""
@@ -366,7 +362,7 @@ class NetModel(Model):
         if params:
             raise ValueError("A skorch net cannot be trained with sample_weight.")
         net = self._as_given
-        dtype = next(iter(modules.named_parameters(net).values())).dtype
+        dtype = next(iter(modules.named_parameters(net).values())).dtype.to_real()
 
         def cast(_: str, x: Any) -> Any:
             if x.dtype.kind != "f":
@@ -375,7 +371,7 @@ class NetModel(Model):
                 return torch.tensor(x, dtype=dtype)
             return x.astype(str(dtype).removeprefix("torch."))
 
-        y = cast("y", self._as_trained(labels))
+        y = cast("y", self.as_trained(labels))
         if is_dataset(inputs) or isinstance(inputs, list):
             inputs = loading.as_dataset(net, inputs, y)
         else:

@@ -19,11 +19,12 @@ from ..layers.base import LayerChoice, Pass, is_within, listed, no_such_layer
 from ..training import Training
 from .discovery import discover
 from .input_gradients import NetGradients
-from .loss import RowLoss
+from .loss import RowLoss, has_plain_loss
 from .modules import named_modules
 from .passes import Layer, RowPasses, TorchPass
+from .splits import split_doubt
 from .taps import Tapping
-from .tensors import Batch, to_numpy
+from .tensors import Batch, as_real, main_tensor, tensors_in, to_numpy
 from .training import weight_decay
 
 if TYPE_CHECKING:
@@ -44,14 +45,15 @@ class TorchNetwork:
             model = model.copied()
             for name in names:
                 model.parameters[name].requires_grad_()
+        model, self.fault = _with_training_outputs(model)
         self._net, self._wanted = model, {n: model.parameters[n] for n in names}
         self.dtype = to_numpy(torch.empty(0, dtype=model.runner.dtype)).dtype
 
         inputs, targets = training.inputs, training.loss_targets
         by_label = np.argsort(training.targets, kind="stable")
         rows = by_label[spaced(len(targets), _LOSS_ROWS)]
-        self._loss = RowLoss(model, take(inputs, rows), targets[rows])
-        self.fault = self._loss.fault
+        self._loss = RowLoss(model, take(inputs, rows), targets[rows], training.labels)
+        self.fault = self.fault or self._loss.fault or _fused_encoder_fault(model)
         self._layers = discover(model, self._loss, inputs, targets, self._wanted)
         if layers is not None:
             self._layers = [x for x in self._layers if _has_role(x, listed(layers))]
@@ -64,7 +66,7 @@ class TorchNetwork:
         self.shapes = [
             layer.blank.shape
             if layer.blank
-            else (1, sum(self._wanted[name].numel() for name in layer.parameters))
+            else (1, sum(as_real(self._wanted[n]).numel() for n in layer.parameters))
             for layer in self._layers
         ]
         self.positions = [x.blank.positions if x.blank else 1 for x in self._layers]
@@ -77,7 +79,7 @@ class TorchNetwork:
         self.doubt = (
             "The Dataset gives other rows each time it is read, from a generator that "
             "cannot be seeded here, so scores will vary. Turn its augmentation off."
-        ) * model.runner.is_unrepeatable or model.split_doubt(training)
+        ) * model.runner.is_unrepeatable or split_doubt(model, training)
 
     def asarray(self, values: Array) -> Tensor:
         # A memory-mapped array is read-only, which torch warns of but need not copy.
@@ -121,7 +123,7 @@ class TorchNetwork:
         penalties = []
         for layer, (a, d) in zip(self._layers, self.shapes, strict=True):
             parameters = [self._wanted[name] for name in layer.parameters]
-            sizes = np.array([p.numel() for p in parameters])
+            sizes = np.array([as_real(p).numel() for p in parameters])
             if sizes.sum() > a * d:  # a third of an attention layer's parameters
                 sizes = np.array([(a - 1) * d, d] if len(sizes) > 1 else [a * d])
             rates = [decay.get(id(p), 0) + own.get(id(p), 0) for p in parameters]
@@ -152,6 +154,42 @@ class TorchNetwork:
             pairs = zip(blocks, vectors, strict=True)
             total = torch.stack([(b.flatten() * v).sum() for b, v in pairs]).sum()
             return to_numpy(torch.autograd.grad(total, x)[0][0])
+
+
+def _with_training_outputs(model: "NetModel") -> tuple["NetModel", str]:
+    """Return a model with any outputs that only training gets, and any fault."""
+    if has_plain_loss(model.estimator):
+        return model, ""
+    try:
+        twin = model.in_training()
+    except Exception:  # in training it may need more than the rows
+        return model, ""
+    found, plain = twin.runner.first, model.runner.first
+    if len(tensors_in(found.whole)) <= len(tensors_in(plain.whole)):
+        return model, ""
+    if found.raw.shape == plain.raw.shape and model.runner.agrees(found.raw):
+        return twin, ""
+    return model, (
+        "In training the module returns more outputs for its loss, and another first "
+        "one. Make it return them all in eval mode too, with the prediction first."
+    )
+
+
+@torch.no_grad()
+def _fused_encoder_fault(model: "NetModel") -> str:
+    """Word the fault of torch's fused encoder, which predicting alone goes through."""
+    parts = named_modules(model.estimator).values()
+    if not any(getattr(part, "use_nested_tensor", False) for part in parts):
+        return ""
+    first = model.runner.first  # which was watched, and so not fused
+    fused = main_tensor(model.estimator.infer(first.batch.fields))
+    if fused.allclose(main_tensor(first.whole), rtol=1e-3, atol=1e-4):
+        return ""
+    return (
+        "The net predicts other values than it was trained on: in eval mode "
+        "TransformerEncoder zeroes the padding, which the net then pools. Mask the "
+        "padding there, or set use_nested_tensor = False on the encoder."
+    )
 
 
 def _chosen_parameters(model: "NetModel", layers: LayerChoice) -> list[str]:

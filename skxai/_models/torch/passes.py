@@ -14,7 +14,7 @@ from ..._utils.typing import Array
 from ..layers import Outer, joined
 from .factors import Tap, Use
 from .taps import Tapping
-from .tensors import Batch, to_numpy
+from .tensors import Batch, as_real, to_numpy
 
 if TYPE_CHECKING:
     from .loss import RowLoss
@@ -106,7 +106,10 @@ class TorchPass:
         if self._loss.reads_module:
             self.roots[len(self._leaves) :] = [total]
         seed = self._as_seed(self._gradient(total), 1)
-        return seed * (np.arange(seed.shape[1]) == index) if is_part else seed
+        columns = np.arange(seed.shape[1])
+        if self._loss.has_other_labels and targets.ndim == 1:
+            return seed * (columns < self.widths[0])
+        return seed * (columns == index) if is_part else seed
 
     @torch.enable_grad()
     def loss_roots(self, targets: Array) -> Array:
@@ -183,9 +186,9 @@ class TorchPass:
         raw, n = self.run.raw, len(self)
         if layer.use is None:
             parts = [
-                raw.new_zeros(self._model.parameters[name].numel())
+                raw.new_zeros(as_real(self._model.parameters[name]).numel())
                 if gradient is None
-                else gradient.to_dense().flatten()
+                else as_real(gradient.to_dense()).flatten()
                 for name, gradient in zip(layer.parameters, gradients, strict=True)
             ]
             return Outer.of_vectors(_promoted(torch.cat(parts))[None])

@@ -58,9 +58,9 @@ class Runner:
 
     def __init__(self, net: Estimator, rows: Rows, *, takes_log: bool = False) -> None:
         """With `takes_log`, the logs of output probabilities stand for logits."""
-        self.net, self._takes_log = net, takes_log
+        self.net, self.takes_log = net, takes_log
         weights = next(iter(named_parameters(net).values()), torch.empty(0))
-        self.dtype, self.device = weights.dtype, weights.device
+        self.dtype, self.device = weights.dtype.to_real(), weights.device
         # cuDNN has no backward pass for these in eval mode.
         self._is_recurrent = any(
             isinstance(module, nn.RNNBase) for module in named_modules(net).values()
@@ -73,10 +73,10 @@ class Runner:
         batch = self.batch(rows)
         map_fields(self._note_float, batch.fields)
         self.first = self.run(self.batch(rows))
-        self.is_random = not self._agrees(self.run(self.batch(rows)).raw)
+        self.is_random = not self.agrees(self.run(self.batch(rows)).raw)
         if self.is_random:
             self.first = self.run(batch)
-            self.is_unrepeatable = not self._agrees(self.run(self.batch(rows)).raw)
+            self.is_unrepeatable = not self.agrees(self.run(self.batch(rows)).raw)
         self._row_shape = self.first.raw.shape[1:] if batch.size > 1 else None
         self._may_squash = bool(self.first.squash)
         try:
@@ -84,10 +84,10 @@ class Runner:
             n = batch.size if loading.has_loader(self.net, rows) else 2
             alone = zip(range(n), self.batches(rows, 1), strict=False)
             raw = torch.cat([self.run(row).raw for _, row in alone])
-            self.mixes_rows = not self._agrees(raw)
+            self.mixes_rows = not self.agrees(raw)
         except (ValueError, IndexError, AssertionError):
             self.takes_one_row = False
-            self.mixes_rows = not self._agrees(self.run(pair).raw)
+            self.mixes_rows = not self.agrees(self.run(pair).raw)
         # Convolutions and pooling run about twice as fast in this layout, but a
         # module that calls `view` on a feature map cannot take it.
         if self._has_images:
@@ -96,7 +96,8 @@ class Runner:
                 self.run(Batch(fields, batch.size))
                 self._channels_last = True
 
-    def _agrees(self, raw: Tensor) -> bool:
+    def agrees(self, raw: Tensor) -> bool:
+        """Tell whether these are the first raw outputs of the rows examined."""
         first = self.first.raw
         tolerance = max(1e-4, 8 * torch.finfo(first.dtype).eps) * first.abs().max()
         return bool((raw - first[: len(raw)]).abs().max() <= tolerance)
@@ -144,7 +145,7 @@ class Runner:
                 "which the net cannot take, or its weights do."
             )
         squash, raw = squashing.undo(main)
-        if self._takes_log:
+        if self.takes_log:
             squash, raw = "softmax", main.clamp_min(torch.finfo(main.dtype).tiny).log()
         if batch.size == 1 and self._row_shape is not None:  # which `squeeze` loses
             raw = raw.reshape(1, *self._row_shape)

@@ -88,6 +88,11 @@ def leaves_behind(tensors: Iterable[Tensor]) -> set[int]:
     return set(map(id, [*tensors, *leaves]))
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """Return a complex tensor's two parts along a new last axis."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def to_numpy(tensor: Tensor) -> Array:
     """Return a tensor's values on the host, in single precision at least."""
     return to_host(tensor.to(torch.promote_types(tensor.dtype, torch.float32)))

@@ -11,6 +11,8 @@ from torch import nn
 
 from ..._utils.typing import Array, Estimator, Rows
 from ..copying import snapshot
+from .modules import named_parameters
+from .splits import has_record
 
 # A copy that kept these would overwrite the user's files, or write to their logs.
 _FILE_CALLBACKS = (
@@ -22,13 +24,26 @@ _FILE_CALLBACKS = (
 _SEED_LOCK = threading.Lock()
 
 
+def _optimizers(net: Estimator) -> list[torch.optim.Optimizer]:
+    return [v for v in vars(net).values() if isinstance(v, torch.optim.Optimizer)]
+
+
+def freeze_unoptimised(net: Estimator) -> None:
+    """Freeze the parameters that a trained net gave to none of its optimizers."""
+    groups = (group for each in _optimizers(net) for group in each.param_groups)
+    updated = {id(p) for group in groups for p in group["params"]}
+    parameters = named_parameters(net).values()
+    if has_record(net) and any(id(p) in updated for p in parameters):
+        for parameter in (p for p in parameters if id(p) not in updated):
+            parameter.requires_grad_(False)
+
+
 def weight_decay(net: Estimator) -> dict[int, float]:
     """Return by id each parameter's weight decay, where that is an L2 penalty's."""
-    optimizers = [v for v in vars(net).values() if isinstance(v, torch.optim.Optimizer)]
     # Decoupled decay, as in AdamW, is the gradient of no penalty.
     return {
         id(p): group.get("weight_decay", 0)
-        for optimizer in optimizers
+        for optimizer in _optimizers(net)
         if not isinstance(optimizer, torch.optim.AdamW)
         for group in optimizer.param_groups
         if not group.get("decoupled_weight_decay")
@@ -42,6 +57,11 @@ def retrain(net: Estimator, X: Rows, y: Array, seed: int) -> Estimator:
         raise ValueError(
             "The net has max_epochs=0, as skxai.wrap leaves it, so it cannot be "
             "trained again. Give it the max_epochs, optimizer and lr that trained it."
+        )
+    if net.get_params_for("iterator_train").keys() & {"sampler", "batch_sampler"}:
+        raise ValueError(
+            "The net's sampler draws from the whole training set, so the net cannot "
+            "be trained on a part of it. Weigh the classes in the criterion instead."
         )
     twin = clone(snapshot(net))
     listed = twin.callbacks if isinstance(twin.callbacks, list | tuple) else []
@@ -77,7 +97,7 @@ def _reinitialise(module: nn.Module) -> None:
         if not p.requires_grad:
             p.copy_(old[name])
         elif p.equal(old[name]):  # no module resets it, so follow torch's conventions
-            if sum(size > 1 for size in p.shape) > 1:
+            if p.is_complex() or sum(size > 1 for size in p.shape) > 1:
                 p.normal_(0, min(p.std().item(), p.shape[-1] ** -0.5))
             elif p.mean() > 0.5 and p.min() > 0:  # a gain
                 p.fill_(1)

@@ -1,20 +1,25 @@
 """Fitted skorch nets around torch modules that were trained some other way."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from skorch import NeuralNetClassifier, NeuralNetRegressor
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from ..._utils.optional import is_instance
-from ..._utils.rows import LABEL_KEYS, is_dataset
+from ..._utils.rows import LABEL_KEYS, as_rows, is_dataset, is_frame
 from ..._utils.typing import Array, Estimator, Rows
 from ..copying import snapshot
+from ..targets import Targets
 from .link import Squashing
-from .loading import Pairs
+from .loading import Pairs, from_frame
+from .modules import make_leaves
 from .tensors import main_tensor, map_fields
 
 T = TypeVar("T")
@@ -63,14 +68,37 @@ class _Wrapped:
     module_: nn.Module
     criterion_: nn.Module
 
+    @property
+    def arity(self) -> tuple[int, int]:
+        """The least and the most positional arguments that the module takes."""
+        parameters = _parameters(self.module_).values()
+        own = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return sum(p.default is p.empty for p in own), len(own)
+
+    def set_params(self, **params: Any) -> Any:
+        # skorch refuses these on an initialised net, having nothing to initialise.
+        for name in [name for name in params if re.match("iterator_.*__", name)]:
+            setattr(self, name, params.pop(name))
+        return super().set_params(**params)  # type: ignore[misc]
+
     def get_dataset(self, X: Rows, y: Rows = None) -> Rows:
+        if is_frame(X := as_rows(X)):
+            X = from_frame(self.module_, X)
         is_items = isinstance(X, list) and isinstance(X[0], Mapping)
         if not (is_dataset(X) or is_items):
             return super().get_dataset(X, y)  # type: ignore[misc]
         has_own_collation = "iterator_valid__collate_fn" in vars(self)
-        return X if has_own_collation else Pairs(X, y)
+        return X if has_own_collation else Pairs(self, X, y)
+
+    def get_iterator(self, dataset: Rows, training: bool = False) -> Any:
+        loader = super().get_iterator(dataset, training)  # type: ignore[misc]
+        if isinstance(dataset, Pairs) and loader.collate_fn is default_collate:
+            loader.collate_fn = dataset.collate
+        return loader
 
     def infer(self, x: Any, **fit_params: Any) -> Any:
+        if isinstance(x, list | tuple) and self.arity[1] >= len(x) > 1:
+            x = dict(zip(_parameters(self.module_), x, strict=False))
         if isinstance(x, Mapping):
             x = _trimmed(_accepted(self.module_, x))
         dtype = next(
@@ -92,9 +120,19 @@ def _is_torchs(criterion: Any) -> bool:
     return type(criterion).__module__.startswith("torch.nn.")
 
 
+def _parameters(module: Any) -> Mapping[str, inspect.Parameter]:
+    """Return the arguments of a module, or of the one that it compiles or spreads."""
+    module = module.module if isinstance(module, nn.DataParallel) else module
+    forward = getattr(module, "_orig_mod", module).forward
+    if schema := getattr(forward, "schema", None):  # of TorchScript
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return {a.name: inspect.Parameter(a.name, kind) for a in schema.arguments[1:]}
+    return inspect.signature(forward).parameters
+
+
 def _accepted(module: nn.Module, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out the labels, and columns such as the raw text or an id."""
-    parameters = inspect.signature(module.forward).parameters
+    parameters = _parameters(module)
     takes_any = not is_instance(module, "transformers.PreTrainedModel") and any(
         p.kind is p.VAR_KEYWORD for p in parameters.values()
     )
@@ -128,6 +166,16 @@ class WrappedRegressor(_Wrapped, NeuralNetRegressor):
 class WrappedClassifier(_Wrapped, NeuralNetClassifier):
     """A module that scores classes."""
 
+    def fit(self, X: Rows, y: Rows = None, **fit_params: Any) -> Any:
+        """Train for `max_epochs`, which `wrap` leaves at 0. `y` may hold names."""
+        if (
+            y is not None
+            and self.classes is not None
+            and np.asarray(y).dtype.kind in "OU"
+        ):
+            y = Targets(np.asarray(self.classes)).encode(y)
+        return super().fit(X, y, **fit_params)
+
     def predict(self, X: Rows) -> Array:
         """Return the classes' names, where skorch would give their positions."""
         proba = self.predict_proba(X)
@@ -156,6 +204,11 @@ def wrap_module(module: nn.Module, criterion: Any, classes: Rows) -> Estimator:
     module = snapshot({"module": module})["module"].eval()
     if not list(module.parameters()):
         raise ValueError(f"{type(module).__name__} has no parameters to explain.")
+    make_leaves(module.parameters())
+    if is_instance(module, "transformers.PreTrainedModel"):
+        # Training with checkpointed activations leaves a hook that cannot be saved.
+        with suppress(AttributeError):
+            module.disable_input_require_grads()
     config = getattr(module, "config", None)
     if is_instance(config, "transformers.PretrainedConfig"):
         criterion, classes = _from_config(config, criterion, classes)
