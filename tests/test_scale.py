@@ -2,7 +2,9 @@
 
 import os
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import joblib
 import numpy as np
@@ -12,7 +14,7 @@ from distributed import Client, LocalCluster, get_task_stream
 from explainers import EXAMPLE_EXPLAINERS, MAKERS, X, assert_close, logistic, y
 from helpers import blobs, mlp, train
 from sklearn.model_selection import GridSearchCV
-from threadpoolctl import threadpool_info
+from threadpoolctl import ThreadpoolController, threadpool_info
 
 import skxai
 from skxai._utils.parallel import map_blocks
@@ -95,11 +97,33 @@ def test_killing_a_dask_worker_changes_nothing(client, tmp_path):
     client.wait_for_workers(2)
 
 
-def test_threads_share_the_cores_and_give_them_back():
-    before = thread_counts()
-    inside = map_blocks(lambda _: thread_counts(), X[:4], size=1, n_jobs=2)
-    assert max(map(max, inside)) <= max(1, max(before) // 2)
-    assert thread_counts() == before
+@pytest.fixture
+def blas():
+    """BLAS's pools with four threads, since a pool of one has nothing to share."""
+    pools = ThreadpoolController().select(user_api="blas").lib_controllers
+    before = [pool.num_threads for pool in pools]
+
+    def resize(counts):
+        # On a thread that ends: threadpoolctl obeys only the first that is alive.
+        with ThreadPoolExecutor(1) as thread:
+            list(thread.map(lambda pool, n: pool.set_num_threads(n), pools, counts))
+
+    resize([4] * len(pools))
+    yield lambda: {pool.num_threads for pool in pools}
+    resize(before)
+
+
+@pytest.mark.parametrize("slowest", [0, 1])
+def test_threads_share_the_cores_and_give_them_back(blas, slowest):
+    meeting = threading.Barrier(2, timeout=30)
+
+    def count(block):
+        meeting.wait()
+        time.sleep(0.1 * (block[0] == slowest))  # either may be the last to leave
+        return blas()
+
+    assert list(map_blocks(count, np.arange(2), size=1, n_jobs=2)) == [{2}, {2}]
+    assert blas() == {4}
 
 
 @each_estimator

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 _lock = threading.Lock()
 _holders: list[None] = []
@@ -15,10 +14,24 @@ _blas_limit = ExitStack()
 _first_pools = cache(ThreadpoolController)
 
 
-def _divide(pools: ThreadpoolController, api: str, among: float) -> Any:
-    pools = pools.select(user_api=api)
-    threads = min((pool.num_threads for pool in pools.lib_controllers), default=1)
-    return pools.limit(limits=max(1, int(threads / among)))
+def _resize(pool: LibController, n_threads: int) -> None:
+    # From threadpoolctl 3.8, OpenBLAS obeys only the first thread to resize it. The
+    # one that restores it may be another.
+    release = getattr(pool, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    pool.set_num_threads(n_threads)
+    release(force=True)
+
+
+@contextmanager
+def _divide(pools: ThreadpoolController, api: str, among: float) -> Iterator[None]:
+    sizes = [(p, p.num_threads) for p in pools.select(user_api=api).lib_controllers]
+    share = max(1, int(min((size for _, size in sizes), default=1) / among))
+    with ExitStack() as restore:
+        for pool, size in sizes:
+            restore.callback(_resize, pool, size)
+            _resize(pool, share)
+        yield
 
 
 @contextmanager
