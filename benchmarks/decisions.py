@@ -4,6 +4,7 @@ import time
 
 import common
 import numpy as np
+import pandas as pd
 from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.base import clone
 from sklearn.cluster import KMeans
@@ -211,6 +212,7 @@ def flipping(data):
             "one-shot: none found": np.mean([rows is None for rows in prefixes]),
             "one-shot: median size": np.median(others),
             "median ratio": np.median(sizes / others),
+            "where one is found": pd.Series(sizes / others)[others < len(y)].median(),
             "refits": found.n_refits.mean(),
             "seconds a query": seconds,
         }
