@@ -24,8 +24,6 @@ REVIEWS = [
     "A handsome production that is not half as clever as it thinks it is.",
     "I expected a dull sequel and got a funny, tender film about growing old.",
     "Despite a strong opening, the story soon drowns in noise and lazy jokes.",
-    "Nothing here is new, yet every scene is staged with real care and wit.",
-    "The actors try hard, though no one could rescue dialogue this wooden and slow.",
 ]
 
 

@@ -133,16 +133,13 @@ def test_flat_rows_reach_the_model_in_their_container(convert):
     assert_allclose(found.attribution, expected.attribution, atol=1e-9)
 
 
-def test_pil_images_equal_their_arrays():
+def test_a_model_that_cannot_take_pil_images_gets_their_arrays():
     pixels = (255 * PHOTO).astype(np.uint8)
     picture = Image.fromarray(pixels)
     assert_array_equal(
         explain(lambda batch: curved(batch / 255), [picture]).attribution,
         explain(lambda batch: curved(batch / 255), pixels[None]).attribution,
     )
-    for pictures in [picture, picture.resize((9, 9))], [picture.convert("P")]:
-        with pytest.raises(ValueError, match="one size and one mode"):
-            explain(curved, pictures)
 
 
 def test_classic_settings_agree_with_lime():

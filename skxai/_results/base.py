@@ -12,6 +12,8 @@ from .display import cell, percent, row_names
 from .markup import html_table, html_text, text_table
 
 _MAX_QUERIES_SHOWN = 5
+#: A value under this share of the largest is taken for a rounding error.
+ROUNDING = 1e-7
 
 
 class QueryResult(Storable, ABC):

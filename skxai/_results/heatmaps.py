@@ -22,7 +22,8 @@ def _grid(
     """Draw captioned pictures in rows. Return the Axes and each one's extent."""
     across = min(across, len(pictures))
     down = -(-len(pictures) // across)
-    height = float(np.clip(pictures[0].shape[0] / pictures[0].shape[1], 0.3, 2))
+    aspects = [picture.shape[0] / picture.shape[1] for picture in pictures]
+    height = float(np.clip(max(aspects), 0.3, 2))
     inches = max(1.9, 4 / across**0.5)  # of one picture's width
     gap = 0.3 / inches
     pitch_x, pitch_y = 1.05, height + gap
@@ -30,9 +31,21 @@ def _grid(
     extents = []
     for i, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
         left, top = i % across * pitch_x, i // across * pitch_y + gap
-        extents.append((left, left + 1, top + height, top))
+        aspect = float(np.clip(aspects[i], 0.1, 6))
+        half = min(1, height / aspect) / 2
+        centre, bottom = left + 0.5, top + 2 * half * aspect
+        extents.append((centre - half, centre + half, bottom, top))
         ax.imshow(picture, extent=extents[-1])
-        write(ax, left + 0.5, top - 0.02, caption, ha="center", va="bottom")
+        write(
+            ax,
+            centre,
+            top - 0.02,
+            caption,
+            1,
+            (inches, inches),
+            ha="center",
+            va="bottom",
+        )
     ax.set(xlim=(0, across * pitch_x - 0.05), ylim=(down * pitch_y, 0))
     ax.set_axis_off()
     return ax, extents
@@ -42,12 +55,19 @@ def _faded(picture: Array) -> Array:
     return (0.45 + 0.55 * picture.mean(axis=-1, keepdims=True)).repeat(3, axis=-1)
 
 
-def _signed_colours() -> Any:
-    """Return the colour map from opposition through white to support."""
-    colors = require("matplotlib.colors", extra="plot")
-    return colors.LinearSegmentedColormap.from_list(
-        "", [OPPOSES, "white", SUPPORTS], 255
+def _colours(values: Array) -> Array:
+    """Map -1 to 1 from the colour of opposition through white to that of support."""
+    opposes, supports = (
+        np.frombuffer(bytes.fromhex(code[1:]), np.uint8) / 255
+        for code in (OPPOSES, SUPPORTS)
     )
+    values = values[..., None]
+    return 1 - abs(values) * (1 - np.where(values > 0, supports, opposes))
+
+
+def tinted(picture: Array, values: Array) -> Array:
+    """Return a grey picture, tinted by attributions from -1 to 1."""
+    return _faded(picture) * _colours(values)
 
 
 def overlay(
@@ -58,16 +78,14 @@ def overlay(
     ax: Any,
 ) -> Any:
     """Tint grey pictures by their attributions, on one scale centred on zero."""
-    limit = np.abs(values).max() or 1
+    limit = max(abs(each).max() for each in values) or 1
+    colors = require("matplotlib.colors", extra="plot")
     scale = require("matplotlib.cm", extra="plot").ScalarMappable(
-        cmap=_signed_colours()
+        colors.Normalize(-limit, limit),
+        colors.ListedColormap(_colours(np.linspace(-1, 1, 255))),
     )
-    scale.set_clim(-limit, limit)
-    tinted = [
-        _faded(picture) * scale.to_rgba(value)[..., :3]
-        for picture, value in zip(pictures, values, strict=True)
-    ]
-    ax = _grid(tinted, captions, ax, margin=0.9)[0]
+    shown = [tinted(x, each / limit) for x, each in zip(pictures, values, strict=True)]
+    ax = _grid(shown, captions, ax, margin=0.9)[0]
     bar = ax.figure.colorbar(scale, ax=ax, shrink=0.85, aspect=15, pad=0.02)
     bar.set_label(f"change in {units}", size=FONT_SIZE)
     bar.ax.tick_params(labelsize=FONT_SIZE)
@@ -92,7 +110,8 @@ def regions(
             extent = left, right, top, bottom
             ax.contour(edges, [0.5], colors=SUPPORTS, linewidths=1.2, extent=extent)
         else:
-            write(ax, left + 0.5, (top + bottom) / 2, "no region supports", ha="center")
+            centre = (left + right) / 2, (top + bottom) / 2
+            write(ax, *centre, "no region supports", ha="center")
     ax.set(**limits)
     return ax
 
@@ -100,4 +119,5 @@ def regions(
 def neighbours(strips: Sequence[Array], weights: Array, ax: Any) -> Any:
     """Draw a row of samples for each image, with their weights."""
     captions = [f"weight {weight:.2f}" for weight in weights.ravel()]
-    return _grid(list(np.concatenate(strips)), captions, ax, weights.shape[1])[0]
+    samples = [sample for strip in strips for sample in strip]
+    return _grid(samples, captions, ax, weights.shape[1])[0]

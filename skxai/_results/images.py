@@ -6,12 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from .._utils.images import renumber, thinned
 from .._utils.optional import require
 from .._utils.typing import Array, Rows
 from . import display, heatmaps
-from .base import QueryResult
+from .base import ROUNDING, QueryResult
+from .markup import Picture, html_table, html_text
 
 _REGIONS_PRINTED = 5
+# In pixels.
+_SIDE_DRAWN, _SIDE_IN_HTML = 1024, 160
+
+
+def _one(maps: Any, at: tuple[int, ...]) -> Array:
+    """Index an array of maps, or a list."""
+    return maps[at[0]][at[1:]]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -19,7 +28,8 @@ class ImageExplanation(QueryResult):
     """The regions of images that some predictions rest on.
 
     Where k classes were explained for each image, `attribution`, `std_error`,
-    `labels`, `intercept` and `r2` have a second axis of length k.
+    `labels`, `intercept` and `r2` have a second axis of length k. Where the images
+    differ in size, `attribution`, `std_error` and `segments` are lists of arrays.
 
     Attributes
     ----------
@@ -29,10 +39,13 @@ class ImageExplanation(QueryResult):
     std_error : ndarray of shape (n_images, height, width)
         How far other masks would move `attribution`. It is 0 where all were tried.
     segments : ndarray of shape (n_images, height, width)
-        The label map or, for several segmentations, the pieces into which they cut
-        one another. The attribution is constant on each segment.
+        The regions that tables and `top_regions` report: the label map or, for
+        several segmentations, the pieces into which they cut one another. If any piece
+        would be a sliver, it is the finest segmentation.
     labels : ndarray of shape (n_images,)
         The class, or a regressor's value, that is explained.
+    class_names : ndarray or None
+        The names that the explainer gave to the model's columns.
     intercept : ndarray of shape (n_images,)
         The surrogate's output with every region distorted.
     r2 : ndarray of shape (n_images,)
@@ -45,20 +58,23 @@ class ImageExplanation(QueryResult):
         The images that were explained.
     """
 
-    attribution: Array
-    std_error: Array
-    segments: Array
+    attribution: Any
+    std_error: Any
+    segments: Any
     labels: Array
+    class_names: Array | None
     intercept: Array
     r2: Array
     effective_sample_size: Array
     units: str
     queries: Rows
-    _images: Array
-    #: The mean number of regions in an image's segmentations.
+    _images: Sequence[Array]
+    #: Each image's number of regions. Format 1 has more segments, as it kept slivers.
     _n_regions: Array
-    _neighbours: Array
+    _neighbours: Sequence[Array]
     _neighbour_weights: Array
+
+    _added_in_format = {2: {"class_names": None}}
 
     def _maps(self, images: Array) -> list[tuple[int, ...]]:
         """Index the attribution maps of some images."""
@@ -67,18 +83,23 @@ class ImageExplanation(QueryResult):
     def _regions(self, at: tuple[int, ...]) -> dict[str, Array]:
         """Describe the segments of one map, the most supportive first."""
         segments = self.segments[at[0]]
-        names, first, number, sizes = np.unique(segments, True, True, True)
-        rows, columns = (
-            np.bincount(number.ravel(), axis.ravel()) / sizes
-            for axis in np.indices(segments.shape)
-        )
+        number = renumber(segments).ravel()
+        sizes = np.bincount(number)
+        names = np.empty(len(sizes), segments.dtype)
+        names[number] = segments.ravel()
+
+        def means(values: Array) -> Array:
+            weights = np.broadcast_to(values, segments.shape).ravel()
+            return np.bincount(number, weights) / sizes
+
+        rows, columns = np.indices(segments.shape, sparse=True)
         table = {
             "segment": names,
-            "attribution": self.attribution[at].ravel()[first],
-            "std_error": self.std_error[at].ravel()[first],
+            "attribution": means(_one(self.attribution, at)),
+            "std_error": means(_one(self.std_error, at)),
             "pixels": sizes,
-            "row": rows,
-            "column": columns,
+            "row": means(rows),
+            "column": means(columns),
         }
         order = np.argsort(-table["attribution"], kind="stable")
         return {name: values[order] for name, values in table.items()}
@@ -86,9 +107,9 @@ class ImageExplanation(QueryResult):
     def to_frame(self) -> Any:
         """Return a pandas table with one line for each image, class and segment.
 
-        Its columns are ``query``, ``label``, ``segment``, ``attribution``,
-        ``std_error``, the segment's size in ``pixels``, and the ``row`` and ``column``
-        of its centre. The most supportive segments come first.
+        Its columns are ``query``, ``label``, ``segment``, its mean ``attribution`` and
+        ``std_error``, its size in ``pixels``, and the ``row`` and ``column`` of its
+        centre. The most supportive segments come first.
         """
         pd, names = require("pandas", extra="plot"), self._query_names()
         tables = []
@@ -99,34 +120,42 @@ class ImageExplanation(QueryResult):
             tables.append(pd.DataFrame(query | regions))
         return pd.concat(tables, ignore_index=True)
 
-    def top_regions(self, n: int = 5) -> Array:
+    def top_regions(self, n: int = 5) -> Any:
         """Return a boolean mask of each image's most supportive regions.
 
         Parameters
         ----------
         n : int, default=5
-            How many regions. For an average of segmentations, the mask covers the
-            area of that many typical ones. It holds only positive attributions.
+            How many of the `segments`. One that does not support is left out.
 
         Returns
         -------
-        ndarray with the shape of `attribution`
+        ndarray, or list of them, with the shape of `attribution`
         """
-        masks = self.attribution > 0
-        for at in self._maps(np.arange(len(self))):
-            values, sizes = (
-                self._regions(at)[key] for key in ("attribution", "pixels")
-            )
-            n_regions = self._n_regions[at[0]]
-            if len(sizes) == n_regions:
-                sizes = np.ones_like(sizes)
-            is_top = np.cumsum(sizes) - sizes < n * sizes.sum() / n_regions
-            masks[at] &= self.attribution[at] >= values[is_top].min(initial=np.inf)
-        return masks
+        masks = [self._top(at, n) for at in self._maps(np.arange(len(self)))]
+        k = len(masks) // len(self)
+        by_image = [
+            np.reshape(masks[i * k : (i + 1) * k], values.shape)
+            for i, values in enumerate(self.attribution)
+        ]
+        return by_image if isinstance(self.attribution, list) else np.stack(by_image)
+
+    def _top(self, at: tuple[int, ...], n: int) -> Array:
+        regions, n_regions = self._regions(at), self._n_regions[at[0]]
+        sizes, values = regions["pixels"], regions["attribution"]
+        if len(sizes) == n_regions:
+            sizes = np.ones_like(sizes)
+        is_top = np.cumsum(sizes) - sizes < n * sizes.sum() / n_regions
+        supports = values > ROUNDING * abs(values).max()
+        return np.isin(self.segments[at[0]], regions["segment"][is_top & supports])
 
     def _caption(self, at: tuple[int, ...]) -> str:
         name = display.cell(self._query_names()[at[0]], 12)
-        return f"image {name}: {display.cell(self.labels[at], 18)}"
+        label = display.prediction_name(self.labels[at], self.units, 24)
+        return f"image {name}: {label}"
+
+    def _picture(self, at: tuple[int, ...], side: int) -> Array:
+        return display.to_rgb(thinned(self._images[at[0]], side))
 
     def plot(
         self,
@@ -156,14 +185,14 @@ class ImageExplanation(QueryResult):
         """
         chosen = self._chosen(queries)
         maps = self._maps(chosen)
-        pictures = [display.to_rgb(self._images[at[0]]) for at in maps]
+        pictures = [self._picture(at, _SIDE_DRAWN) for at in maps]
         captions = [self._caption(at) for at in maps]
         if kind == "overlay":
-            values = [self.attribution[at] for at in maps]
+            values = [thinned(_one(self.attribution, at), _SIDE_DRAWN) for at in maps]
             return heatmaps.overlay(pictures, values, captions, self.units, ax)
         if kind == "regions":
-            masks = self.top_regions(top)
-            return heatmaps.regions(pictures, [masks[at] for at in maps], captions, ax)
+            masks = [thinned(self._top(at, top), _SIDE_DRAWN) for at in maps]
+            return heatmaps.regions(pictures, masks, captions, ax)
         if kind == "neighbours":
             strips = [display.to_rgb(self._neighbours[i]) for i in chosen]
             return heatmaps.neighbours(strips, self._neighbour_weights[chosen], ax)
@@ -187,3 +216,18 @@ class ImageExplanation(QueryResult):
                 ]
                 for name, value, error, size, row, column in lines[:_REGIONS_PRINTED]
             ]
+
+    def _repr_html_(self) -> str:
+        parts = []
+        maps = self._maps(self._chosen(None))
+        for at, cells in zip(maps, self._tables(160), strict=True):
+            values = thinned(_one(self.attribution, at), 2 * _SIDE_IN_HTML)
+            picture = self._picture(at, 2 * _SIDE_IN_HTML)
+            tinted = heatmaps.tinted(picture, values / (abs(values).max() or 1))
+            parts.append(
+                '<div style="display: flex; flex-wrap: wrap; align-items: center; '
+                f'gap: 1em; margin-bottom: 1em">{Picture(tinted).html(_SIDE_IN_HTML)}'
+                f"{html_table(cells)}</div>"
+            )
+        title = f"{self._title()} Blue supports, and orange opposes."
+        return f"<div>{html_text(title, 'p')}{''.join(parts)}</div>"

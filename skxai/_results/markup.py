@@ -30,9 +30,8 @@ class Picture(str):
         self.row = row
         return self
 
-    def html(self) -> str:
+    def html(self, size: int = _PICTURE_PIXELS) -> str:
         """Return an element that needs no other file."""
-        size = _PICTURE_PIXELS
         if self.row.ndim == 2:
             steps = spaced(len(self.row), 4 * size)
             lines = (

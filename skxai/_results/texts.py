@@ -9,7 +9,7 @@ import numpy as np
 from .._utils.optional import require
 from .._utils.typing import Array, Rows
 from . import bars, highlights
-from .base import QueryResult
+from .base import ROUNDING, QueryResult
 from .display import cell, prediction_name
 from .markup import html_text
 
@@ -109,7 +109,7 @@ class TextExplanation(QueryResult):
     def _felt(self, text: int) -> Array:
         """Return the attributions, with 0 for those that are rounding errors."""
         values = self.attribution[text]
-        return values * (abs(values) > 1e-7 * abs(values).max(initial=0))
+        return values * (abs(values) > ROUNDING * abs(values).max(initial=0))
 
     def _note(self, text: int) -> str:
         """Say what a reader could not tell from the colours."""
@@ -195,7 +195,8 @@ class TextExplanation(QueryResult):
             yield [[heading, "attribution"]] + [
                 [
                     name,
-                    f"{value:+.3g}" + f" ± {error:.2g}" * (error > 1e-7 * abs(value)),
+                    f"{value:+.3g}"
+                    + f" ± {error:.2g}" * (error > ROUNDING * abs(value)),
                 ]
                 for name, value, error in zip(*parts, strict=True)
             ]

@@ -69,6 +69,9 @@ class SurrogateExplainer(BaseExplainer):
         -------
         self
         """
+        return self._fit_rows(X, y)
+
+    def _fit_rows(self, X: Rows, y: Rows) -> Self:
         X = as_rows(X)
         self._check_rows(X)
         self._fit_model(X, y)
@@ -81,8 +84,12 @@ class SurrogateExplainer(BaseExplainer):
     def _rows_to_keep(self, X: Rows) -> Rows:
         return X
 
+    def _first_rows(self) -> Rows:
+        """Return a batch from which to learn what the model takes and gives."""
+        return _copied(self.X_train_, slice(2))
+
     def _rebuild(self) -> None:
-        self._adapt(_copied(self.X_train_, slice(2)))
+        self._adapt(self._first_rows())
         if self.class_names is not None:
             self._model.name_classes(self.class_names)
         self._fit(self.X_train_)

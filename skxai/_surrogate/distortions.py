@@ -1,18 +1,24 @@
 """What a region of an image looks like when it is switched off.
 
-Each distortion takes a channels-last image whose channels run from 0 to 1.
+Images are channels-last. The helpers take channels that run from 0 to 1.
 """
 
 import numpy as np
 from scipy import fft
 
+from .._utils.blocks import runs
+from .._utils.images import cast_pixels, renumber, resample
 from .._utils.typing import Array
+from .ranges import UnitScale, working_size
 
 # At an intensity of 1.
 _BLUR_SHARE_OF_SIDE = 0.15
 _NOISE_SHARE_OF_RANGE = 0.25
 _CONTRAST_LEFT = 0.2
 _FADE_CONTRAST_LEFT, _LEAST_CHANGE = 0.5, 0.15
+# A blur is made on a smaller copy, on which its deviation is at least so many pixels.
+_LEAST_SIGMA = 16
+_CELLS_AT_A_TIME = 2**18
 
 DISTORTIONS = {"fade", "blur", "noise", "contrast", "mean"}
 #: Those that depend on the segmentation.
@@ -67,32 +73,64 @@ def _directions(own: Array, mean: Array, step: float) -> Array:
     return np.where(is_darkened, -1, 1)
 
 
-def _towards_mean(image: Array, left: float) -> Array:
-    mean = image.mean(axis=(0, 1), dtype=np.float64)
+def _towards_mean(image: Array, whole: Array, left: float) -> Array:
+    mean = whole.mean(axis=(0, 1), dtype=np.float64)
     return mean + left * (image - mean)
 
 
 def distort(
-    name: str, image: Array, regions: Array, intensity: float, seed: int
+    name: str,
+    image: Array,
+    unit: UnitScale,
+    regions: Array,
+    intensity: float,
+    seed: int,
 ) -> Array:
-    """Return the image with every region distorted, within its range."""
-    sigma = intensity * max(1, _BLUR_SHARE_OF_SIDE * np.sqrt(regions.size))
+    """Return the image with every region distorted, within its range and dtype.
+
+    `regions` may be a smaller copy of the label map.
+    """
+    size = image.shape[:2]
+    if name == "mean":
+        regions = resample(regions, size)
+        return cast_pixels(unit.clip(_region_means(image, regions)), image.dtype)[
+            regions
+        ]
+    if name in {"noise", "contrast"}:
+        return _pixel_by_pixel(name, image, unit, intensity, seed)
+
+    sigma = intensity * max(1, _BLUR_SHARE_OF_SIDE * np.sqrt(np.prod(size)))
+    small, small_size = unit.image, working_size(size, sigma / _LEAST_SIGMA)
+    if small.shape[:2] != small_size:
+        small = unit.shrunk(image, small_size)
+    values = blur(small, sigma * (len(small) / len(image)))
     if name == "fade":
-        faded = _towards_mean(blur(image, sigma), _FADE_CONTRAST_LEFT**intensity)
-        image = _shifted(faded, image, regions, intensity * _LEAST_CHANGE)
-    elif name == "blur":
-        image = blur(image, sigma)
-    elif name == "noise":
-        noise = np.random.default_rng(seed).standard_normal(image.shape, np.float32)
-        image = image + intensity * _NOISE_SHARE_OF_RANGE * noise
-    elif name == "contrast":
-        image = _towards_mean(image, _CONTRAST_LEFT**intensity)
-    else:
-        image = _region_means(image, regions)[regions]
-    return np.clip(image, 0, 1)
+        faded = _towards_mean(values, values, _FADE_CONTRAST_LEFT**intensity)
+        regions = renumber(resample(regions, small_size))
+        values = _shifted(faded, small, regions, intensity * _LEAST_CHANGE)
+    values = unit.undo(np.clip(values, 0, 1))
+    if name == "fade" and image.dtype.kind != "f":
+        values = _dithered(values, unit.span, seed)
+    return resample(cast_pixels(values, image.dtype), size)
 
 
-def dithered(values: Array, span: Array, seed: int) -> Array:
+def _pixel_by_pixel(
+    name: str, image: Array, unit: UnitScale, intensity: float, seed: int
+) -> Array:
+    """Add noise or lower the contrast, some rows at a time."""
+    distorted, rng = np.empty_like(image), np.random.default_rng(seed)
+    for rows in runs(len(image), _CELLS_AT_A_TIME // image[0].size):
+        values = unit.apply(image[rows])
+        if name == "noise":
+            noise = rng.standard_normal(values.shape, np.float32)
+            values = values + intensity * _NOISE_SHARE_OF_RANGE * noise
+        else:
+            values = _towards_mean(values, unit.image, _CONTRAST_LEFT**intensity)
+        distorted[rows] = cast_pixels(unit.undo(np.clip(values, 0, 1)), image.dtype)
+    return distorted
+
+
+def _dithered(values: Array, span: Array, seed: int) -> Array:
     """Prepare a fade for rounding, which would undo it in a channel of few levels."""
     is_coarse = (span > 0) & (span * _LEAST_CHANGE / 3 < 0.5)
     if not is_coarse.any():

@@ -1,37 +1,41 @@
 """LIME for images, with perceptual distortions and weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
+from sklearn.utils.validation import check_is_fitted
 
 from .._results import ImageExplanation
 from .._utils.blocks import check_fits
-from .._utils.images import ImageLayout, cast_pixels
+from .._utils.image_rows import (
+    HeldImage,
+    first_batch,
+    held_images,
+    image_rows,
+    images_like,
+    pictures_or_arrays,
+    read_images,
+    sample_of_images,
+)
+from .._utils.images import renumber, resample
 from .._utils.parallel import map_blocks
-from .._utils.rows import as_rows, n_rows, spaced, take
+from .._utils.rows import is_pictures, spaced, take
 from .._utils.sklearn_private import Interval, Options, StrOptions
 from .._utils.typing import Array, Estimator, Rows
-from ..metrics._deletion import image_gaps
-from .base import SurrogateExplainer, finite_log_odds
-from .blends import Blends
-from .distortions import BY_REGION, DISTORTIONS, distort, dithered
-from .masks import balanced_masks, share_budget
+from ..metrics._deletion import image_gaps, predicted
+from .averaging import average, joined
+from .base import CLASS_NAMES, SurrogateExplainer, finite_log_odds
+from .blends import Blends, draw_blends
+from .distortions import DISTORTIONS
+from .masks import share_budget
 from .ranges import UnitScale, check_scale, telling_images
-from .regression import effective_size, fit_masks
-from .segmentation import (
-    COUNTS,
-    FADE_COUNTS,
-    SEGMENTERS,
-    overlay,
-    renumber,
-    segmentations,
-    usual_samples,
-)
+from .regression import LinearFit, effective_size, fit_masks
+from .segmentation import COUNTS, FADE_COUNTS, SEGMENTERS, segmentations, usual_samples
 from .weighting import weigh
 
 _N_NEIGHBOURS = 6
@@ -46,7 +50,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     Kleinlein et al. (2022), a region is switched off by a natural distortion, and a
     sample counts for more the more it looks like the image.
 
-    The model always gets images with the shape, dtype and value range of yours.
+    The model always gets images with the shape, dtype and value range of yours. They
+    may differ in size. It gets PIL images if it took those in `fit`.
 
     Parameters
     ----------
@@ -68,13 +73,13 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     kernel_width : float or "auto", default="auto"
         A sample's weight is exp(-D² / kernel_width²). ``"auto"`` follows each image's
         median D. The ``lime`` package's width of 0.25 is 0.354 here.
-    segmenter : str, callable, array or list of them, default="slic"
-        ``"slic"``, ``"quickshift"``, ``"felzenszwalb"``, a function from an image to
-        a label map, or one label map of shape (height, width) for every image. The
-        explanations for a list are averaged.
+    segmenter : str, callable, array or list of them, default="grid"
+        ``"grid"``; ``"slic"``, ``"quickshift"`` or ``"felzenszwalb"``, whose regions
+        follow outlines; a function from an image to a label map; or one label map of
+        shape (height, width) for every image. The explanations for a list are averaged.
     n_segmentations : int or "auto", default="auto"
         How many segmentations, from coarse to fine, to average for a named segmenter.
-        ``"auto"`` is up to five for SLIC, as `n_samples` allows, and otherwise one.
+        ``"auto"`` is as many grids or SLICs as `n_samples` allows, and otherwise one.
     n_samples : int or "auto", default="auto"
         The most model calls for each image, shared among its segmentations.
         ``"auto"`` is 320, or 128 under 64 x 64 pixels, or about twice the number of
@@ -86,6 +91,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
     channel_axis : {0, -1}, optional
         The axis of one image that holds its channels. By default, the end axis of
         size 1, 3 or 4. Images with two axes are grey.
+    class_names : sequence or dict, optional
+        Names for a callable's columns, or for a model's classes 0, 1 and so on.
     output_index : int, optional
         Which output or label to explain, of a model with several. With it, the
         columns of a callable are outputs, and not classes.
@@ -136,7 +143,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         ],
         "image_shape": [tuple, list, None],
         "channel_axis": [Options(Integral, {0, -1}), None],
+        "class_names": CLASS_NAMES,
     }
+    _added_in_format = {2: {"class_names": None}}
 
     def __init__(
         self,
@@ -146,12 +155,13 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         intensity: float = 1.0,
         weighting: str | Callable[[Array, Array], Array] = "ms_ssim",
         kernel_width: float | str = "auto",
-        segmenter: Any = "slic",
+        segmenter: Any = "grid",
         n_segmentations: int | str = "auto",
         n_samples: int | str = "auto",
         output: str = "probability",
         image_shape: tuple[int, ...] | None = None,
         channel_axis: int | None = None,
+        class_names: Sequence[Any] | Mapping[int, Any] | None = None,
         output_index: int | None = None,
         memory: Any = None,
         batch_size: int | None = None,
@@ -170,6 +180,7 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         self.output = output
         self.image_shape = image_shape
         self.channel_axis = channel_axis
+        self.class_names = class_names
         self.output_index = output_index
         self.memory = memory
         self.batch_size = batch_size
@@ -177,32 +188,52 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         self.random_state = random_state
         self.verbose = verbose
 
+    def _fit_rows(self, X: Rows, y: Rows) -> Self:
+        return pictures_or_arrays(partial(super()._fit_rows, y=y), image_rows(X))
+
+    def _held(self, X: Rows) -> list[HeldImage]:
+        return held_images(X, self.image_shape, self.channel_axis)
+
     def _check_rows(self, X: Rows) -> None:
-        layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
-        layout.images(take(X, slice(2)))
+        shape = self._held(first := read_images(take(X, slice(2))))[0].layout.shape
         width = getattr(self.estimator, "n_features_in_", None)
-        if width == np.prod(layout.shape) != X.shape[1]:
+        if width == np.prod(shape) and len(getattr(first, "shape", ())) > 2:
             raise ValueError(
                 "The model was fitted on flat rows. Pass X.reshape(len(X), -1), and "
-                f"set image_shape={layout.shape}."
+                f"set image_shape={shape}."
             )
 
     def _rows_to_keep(self, X: Rows) -> Rows:
-        layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
-        return deepcopy(take(X, telling_images(X, layout)))
+        X = sample_of_images(X)
+        X = take(X, telling_images([image.last for image in self._held(X)]))
+        return [picture.copy() for picture in X] if is_pictures(X) else deepcopy(X)
+
+    def _first_rows(self) -> Rows:
+        return first_batch(self._held(self.X_train_))
 
     def _fit(self, X: Rows) -> None:
-        self._layout = ImageLayout.of(X, self.image_shape, self.channel_axis)
-        self._known = self._layout.to_last(self._layout.images(X))
-        self._n_features_out = int(np.prod(self._layout.size))
+        self._known = self._held(X)
+        self._n_features_out = int(np.prod(self._known[0].layout.size))
+
+    def _check_queries(self, X: Rows) -> Rows:
+        check_is_fitted(self)
+        X = read_images(X)
+        return X if self.image_shape is None else super()._check_queries(X)
+
+    def _queries(self, X: Rows) -> list[HeldImage]:
+        """Return the images in the form that the model took in `fit`."""
+        images = images_like(X, self._known[0], self.image_shape)
+        if not images[0].is_picture:  # whose mode tells the model its scale
+            check_scale(*([x.pixels for x in each] for each in (images, self._known)))
+        return images
 
     def explain(self, X: Rows, y: Rows = None) -> ImageExplanation:
         """Attribute each prediction to the regions of its image.
 
         Parameters
         ----------
-        X : array-like or list of PIL images
-            The images, in the form of those given to `fit`.
+        X : array-like, list of arrays or PIL images, or Dataset
+            The images, with the channels and scale of those given to `fit`.
         y : array-like of shape (n_images,) or (n_images, k), optional
             The class, or k classes, to explain for each image. By default, the
             predicted one. More classes cost no more model calls.
@@ -211,34 +242,26 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         -------
         ImageExplanation
         """
-        X = self._check_queries(X)
-        n_maps = 3 * (n_rows(X) if y is None else np.size(y))
-        check_fits("The result", (n_maps, *self._layout.size), "Pass fewer images.")
-        images = self._layout.images(X)
-        check_scale(images, self._known)
-        targets = self._targets(X, y, self._samples_per_batch(images))
-        columns, form = targets.reshape(len(images), -1), take(X, slice(0))
-        alone = len(images) == 1
+        images = self._queries(X := self._check_queries(X))
+        sizes, alone = [image.layout.size for image in images], len(images) == 1
+        if y is None or not self._model.is_classifier:
+            targets = predicted(self._model, images, self.batch_size)
+        else:
+            targets = self._targets(X, y, 1)
+        shape = 3, targets[0].size, sum(height * width for height, width in sizes)
+        check_fits("The result", shape, "Pass fewer images.")
 
-        found = list(
-            map_blocks(
-                partial(self._explain_image, form=form, alone=alone),
-                images,
-                columns,
-                size=1,
-                **({} if alone else self._spread("images")),
-            )
+        found = map_blocks(
+            partial(self._explain_image, alone=alone),
+            images,
+            targets.reshape(len(images), -1),
+            size=1,
+            **({} if alone else self._spread("images", images[0])),
         )
-        fields = {name: np.stack([one[name] for one in found]) for name in found[0]}
-        if targets.ndim == 1:
-            for name in "attribution", "std_error", "intercept", "r2":
-                fields[name] = fields[name][:, 0]
         return ImageExplanation(
-            labels=self._model.decode(targets),
-            units=self._units,
-            queries=X,
-            _images=self._layout.to_last(images),
-            **fields,
+            _images=[image.last for image in images],
+            **self._described(list(X) if is_pictures(X) else X, targets),
+            **joined(list(found), sizes, is_one=targets.ndim == 1),
         )
 
     def transform(self, X: Rows, y: Rows = None) -> Array:
@@ -246,25 +269,26 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
 
         Parameters
         ----------
-        X : array-like or list of PIL images
-            The images, in the form of those given to `fit`.
+        X : array-like, list of arrays or PIL images, or Dataset
+            The images, with the channels and scale of those given to `fit`.
         y : array-like of shape (n_images,), optional
             The class to explain for each image. By default, the predicted one.
 
         Returns
         -------
         ndarray of shape (n_images, height * width)
+            A map of another size is resampled to that of the first image in `fit`.
         """
-        attribution = self.explain(X, self._one_column(y)).attribution
-        return attribution.reshape(len(attribution), -1)
+        maps = self.explain(X, self._one_column(y)).attribution
+        return np.stack([resample(x, self._known[0].layout.size).ravel() for x in maps])
 
     def score(self, X: Rows, y: Rows = None) -> float:
         """Return the `skxai.metrics.deletion_gap` of the predicted classes.
 
         Parameters
         ----------
-        X : array-like or list of PIL images
-            The images, in the form of those given to `fit`.
+        X : array-like, list of arrays or PIL images, or Dataset
+            The images, with the channels and scale of those given to `fit`.
         y : ignored
 
         Returns
@@ -272,33 +296,26 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         float
         """
         why = self.explain(X)
-        targets = self._model.encode(why.labels)
-        gaps = image_gaps(
-            self._model, why.queries, why.attribution, targets, self._layout
-        )
-        return float(gaps.mean())
+        images, targets = self._queries(why.queries), self._model.encode(why.labels)
+        return float(image_gaps(self._model, images, why.attribution, targets).mean())
 
-    def _spread(self, title: str) -> dict[str, Any]:
+    def _spread(self, title: str, image: HeldImage) -> dict[str, Any]:
         """Return the options of `map_blocks` for the one loop that has the workers."""
-        is_large = self._n_features_out >= _PIXELS_WORTH_THREADS
+        is_large = bool(np.prod(image.layout.size) >= _PIXELS_WORTH_THREADS)
         return {
             "n_jobs": self.n_jobs,
             "prefer": self._preferred_workers(is_large),
             "progress": title if self.verbose else None,
         }
 
-    def _samples_per_batch(self, images: Array) -> int:
-        return self.batch_size or self._model.rows_per_call(images[0].nbytes)
-
     def _explain_image(
-        self, images: Array, targets: Array, *, form: Rows, alone: bool
-    ) -> dict[str, Array]:
+        self, images: list[HeldImage], targets: Array, *, alone: bool
+    ) -> dict[str, Any]:
         """Explain a block of one image, by one surrogate for each segmentation."""
-        image = np.ascontiguousarray(images[0])
-        is_fade = self.distortion == "fade"
-        unit = UnitScale(self._layout.to_last(image), self._known if is_fade else None)
+        (image,), is_fade = images, self.distortion == "fade"
+        unit = UnitScale(image.last, [x.last for x in self._known] if is_fade else None)
         budget = None if isinstance(self.n_samples, str) else self.n_samples
-        label_maps = segmentations(
+        given = segmentations(
             self.segmenter,
             self.n_segmentations,
             budget,
@@ -306,91 +323,43 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             unit.image,
             FADE_COUNTS if is_fade else COUNTS,
         )
-        all_blends = self._sample(
-            image, unit, [renumber(m) for m in label_maps], budget
-        )
-        outputs = [self._call_model(b, targets, form, alone=alone) for b in all_blends]
-        size = self._samples_per_batch(images)
-        weights = [
-            weigh(blends, unit, self.weighting, self.kernel_width, size)
-            for blends in all_blends
-        ]
-
-        fits = []
-        attribution, variance = np.zeros((2, targets.size, *self._layout.size))
-        for blends, output, weight in zip(all_blends, outputs, weights, strict=True):
-            fit = fit_masks(blends.masks, output, weight)
-            attribution += fit.coef.T[:, blends.regions]
-            variance += np.square(fit.std_error.T)[:, blends.regions]
-            fits.append(fit)
-
-        first = all_blends[0]
-        shown = np.argsort(-weights[0])[spaced(len(first.masks), _N_NEIGHBOURS)]
-        shown = np.resize(shown, _N_NEIGHBOURS)
-        return {
-            "attribution": attribution / len(fits),
-            "std_error": np.sqrt(variance) / len(fits),
-            "segments": label_maps[0]
-            if len(fits) == 1
-            else overlay([blends.regions for blends in all_blends]),
-            "intercept": np.mean([fit.intercept for fit in fits], axis=0),
-            "r2": np.mean([fit.r2 for fit in fits], axis=0),
-            "effective_sample_size": np.sum([effective_size(w) for w in weights]),
-            "_n_regions": np.mean([len(fit.coef) for fit in fits]),
-            "_neighbours": first.thumbnails(shown),
-            "_neighbour_weights": weights[0][shown],
-        }
-
-    def _sample(
-        self, image: Array, unit: UnitScale, label_maps: list[Array], budget: int | None
-    ) -> list[Blends]:
-        """Share the budget among the segmentations, and draw their masks."""
+        label_maps = list(map(renumber, given))
         counts = [int(regions.max()) + 1 for regions in label_maps]
-        shares = share_budget(counts, budget, usual_samples(self._layout.size))
-        rng = np.random.default_rng(self._seed)
-        all_blends, distorted = [], None
-        for regions, count, share in zip(label_maps, counts, shares, strict=True):
-            if distorted is None or self.distortion in BY_REGION:
-                distorted = self._distort(image, unit, regions)
-                is_changed = self._layout.to_last(distorted != image).any(axis=-1)
-            varies = np.bincount(regions[is_changed], minlength=count) > 0
-            masks = balanced_masks(varies, int(share), rng)
-            all_blends.append(Blends(self._layout, image, distorted, regions, masks))
-        return all_blends
+        shares = share_budget(counts, budget, usual_samples(image.layout.size))
+        size = self.batch_size or self._model.rows_per_call(image.pixels.nbytes)
 
-    def _distort(self, image: Array, unit: UnitScale, regions: Array) -> Array:
-        if callable(self.distortion):
-            values = as_rows(self.distortion(image.copy(), self.intensity))
-            if values.shape != image.shape:
-                raise ValueError(
-                    f"distortion turned an image of shape {image.shape} into one of "
-                    f"shape {values.shape}."
-                )
-        else:
-            scaled = distort(
-                self.distortion, unit.image, regions, self.intensity, self._seed
-            )
-            values = unit.undo(scaled)
-            if self.distortion == "fade" and image.dtype.kind != "f":
-                values = dithered(values, unit.span, self._seed)
-            values = self._layout.from_last(values)
-        return np.ascontiguousarray(cast_pixels(values, image.dtype))
+        fits: list[LinearFit] = []
+        found: dict[str, Any] = {"effective_sample_size": 0.0}
+        for blends in draw_blends(
+            image, unit, label_maps, shares, self.distortion, self.intensity, self._seed
+        ):
+            spread = self._spread("samples", image) if alone else {}
+            outputs = self._call_model(image, blends, targets, size=size, **spread)
+            weights = weigh(blends, unit, self.weighting, self.kernel_width, size)
+            found["effective_sample_size"] += effective_size(weights)
+            if not fits:
+                shown = np.argsort(-weights)[spaced(len(weights), _N_NEIGHBOURS)]
+                shown = np.resize(shown, _N_NEIGHBOURS)
+                found["_neighbours"] = blends.thumbnails(shown)
+                found["_neighbour_weights"] = weights[shown]
+            fits.append(fit_masks(blends.masks, outputs, weights))
+
+        is_grid = isinstance(self.segmenter, str) and self.segmenter == "grid"
+        found |= average(label_maps, fits, by_count=is_grid)
+        found["_n_regions"] = found["segments"].max() + 1
+        return found | ({"segments": given[0]} if len(given) == 1 else {})
 
     def _call_model(
-        self, blends: Blends, targets: Array, form: Rows, *, alone: bool
+        self, image: HeldImage, blends: Blends, targets: Array, **options: Any
     ) -> Array:
         render = blends.renderer()
 
         def call(masks: Array) -> Array:
-            return self._outputs(self._layout.rows(render(masks), form), targets)
+            return self._outputs(image.rows(render(masks)), targets)
 
         def call_on_all() -> Array:
-            outputs = map_blocks(
-                call,
-                blends.masks,
-                size=self._samples_per_batch(blends.image[None]),
-                **(self._spread("samples") if alone else {}),
-            )
+            outputs = map_blocks(call, blends.masks, **options)
             return finite_log_odds(np.concatenate(list(outputs)))
 
-        return self._cached(call_on_all, blends, targets, self.output)
+        form = image.form if image.is_picture else None
+        return self._cached(call_on_all, blends, form, targets, self.output)

@@ -54,11 +54,13 @@ def fit_masks(masks: Array, outputs: Array, weights: Array) -> LinearFit:
     coef = readout @ Y
     errors = Y - Z @ coef
 
-    design, half = masks[:, varies], len(masks) // 2
+    design, n_pairs = masks[:, varies], len(masks) // 2
+    paired = np.r_[:n_pairs, -n_pairs:0]  # an odd budget leaves one mask single
     if len(masks) == 2 ** design.shape[1]:
         variance = np.zeros_like(coef)
-    elif np.array_equal(design[:half], ~design[half:]):
-        variance = _paired_variance(design[:half], readout, errors, shares)
+    elif n_pairs > varies.sum() and (design[:n_pairs] != design[-n_pairs:]).all():
+        parts = readout[:, paired], errors[paired], shares[paired]
+        variance = _paired_variance(design[:n_pairs], *parts)
     else:
         freedom = 1 - shares @ shares - np.einsum("fs,sf,s", readout, Z, shares)
         misfit = shares @ np.square(errors)

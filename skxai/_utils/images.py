@@ -1,12 +1,13 @@
 """Images as users hold them: grey or in bands, channels first or last, or flat."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 from sklearn.utils import check_array
 
-from .rows import dense, is_frame, is_pictures, like, picture_forms
+from .rows import dense, is_frame, like
 from .typing import Array, Rows
 
 
@@ -40,11 +41,6 @@ class ImageLayout:
         cls, X: Rows, image_shape: tuple[int, ...] | None, channel_axis: int | None
     ) -> Self:
         """Find the layout of a batch of images or of flat rows."""
-        if is_pictures(X) and (forms := picture_forms(X)):
-            raise ValueError(
-                "PIL images must share one size and one mode without a palette, but "
-                f'these have {forms[:3]}. Use their .convert("RGB") and .resize.'
-            )
         row = np.shape(X)[1:]
         is_one_image = len(row) == 2 and row[1] in {3, 4} and row[0] > 4
         if image_shape is None and (len(row) not in {2, 3} or is_one_image):
@@ -100,3 +96,43 @@ def cast_pixels(values: Array, dtype: np.dtype[np.generic]) -> Array:
         limits = np.iinfo(dtype.str)
         values = np.clip(np.rint(values, dtype=np.float64), limits.min, limits.max)
     return values.astype(dtype, copy=False)
+
+
+def _sources(n: int, of: int) -> Array:
+    """Return the line of `of` that lies under the centre of each line of `n`."""
+    return (2 * np.arange(n) + 1) * of // (2 * n)
+
+
+def resample(values: Array, size: tuple[int, ...], axis: int = 0) -> Array:
+    """Give `axis` and the next this size, by taking the nearest values."""
+    for at, n in (axis + 1, size[1]), (axis, size[0]):
+        if values.shape[at] != n:
+            values = values.take(_sources(n, values.shape[at]), axis=at)
+    return values
+
+
+def edges(n: int, cells: int) -> Array:
+    """Return where the cells that `resample` spreads over `n` lines start and end."""
+    return _sources(n, cells).searchsorted(np.arange(cells + 1))
+
+
+def shrink(image: Array, size: tuple[int, ...]) -> Array:
+    """Give a channels-last image a size that is no larger, by averaging."""
+    if image.shape[:2] == size:
+        return image
+    rows, columns = map(edges, image.shape[:2], size)
+    bands = [image[a:b].mean(axis=0, dtype=np.float64) for a, b in pairwise(rows)]
+    return np.add.reduceat(bands, columns[:-1], axis=1) / np.diff(columns)[:, None]
+
+
+def thinned(image: Array, side: int) -> Array:
+    """View as few of an image's rows and columns as fit within `side`."""
+    step = -(-max(image.shape[:2]) // side)
+    return image[::step, ::step]
+
+
+def renumber(labels: Array) -> Array:
+    """Replace the distinct labels by 0, 1, 2 and so on, in order."""
+    if labels.dtype.kind == "i" and 0 <= labels.min() <= labels.max() < labels.size:
+        return (np.cumsum(np.bincount(labels.ravel()) > 0) - 1)[labels]
+    return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)

@@ -16,6 +16,10 @@ from .typing import Array, Matrix, Rows
 LABEL_KEYS = "labels", "label"
 
 
+class Pictures(list[Any]):
+    """PIL images that are to reach a model as such, and not as one array."""
+
+
 def is_frame(X: Rows) -> bool:
     """Tell whether `X` is a pandas, polars or other data frame."""
     return is_into_dataframe(X)
@@ -28,7 +32,7 @@ def is_dataset(X: Rows) -> bool:
 
 def as_rows(X: Rows) -> Rows:
     """Return `X` in a container that `take` can index, copying only if it must."""
-    if type(X) is np.ndarray:
+    if type(X) is np.ndarray or isinstance(X, Pictures):
         return X
     if isinstance(X, str):
         raise ValueError("X is a single string. Pass a list of texts, such as [text].")
@@ -52,12 +56,20 @@ def as_rows(X: Rows) -> Rows:
         return X
     if isinstance(X, Sequence) and len(X) and isinstance(X[0], str | Mapping):
         return list(X)
-    if is_pictures(X) and picture_forms(X):
+    if is_pictures(X) and not _make_one_array(X):
         return list(X)
+    if _differ_in_size(X):
+        return np.fromiter(map(as_rows, X), object)
     rows = np.asarray(X)
     # NumPy turns every cell into a string if one is.
     mixed = isinstance(X, Sequence) and rows.dtype.kind == "U"
     return np.asarray(X, dtype=object) if mixed else rows
+
+
+def _differ_in_size(X: Rows) -> bool:
+    """Tell whether `X` lists images or sequences that do not make one array."""
+    has_axes = isinstance(X, Sequence) and len(X) and getattr(X[0], "ndim", 0) > 1
+    return bool(has_axes) and len({np.shape(row) for row in X}) > 1
 
 
 def is_pictures(X: Rows) -> bool:
@@ -67,10 +79,10 @@ def is_pictures(X: Rows) -> bool:
     )
 
 
-def picture_forms(pictures: Sequence[Any]) -> list[Any]:
-    """List the modes and sizes of PIL images, if they do not make one array."""
-    forms = sorted({(picture.mode, picture.size) for picture in pictures})
-    return forms if len(forms) > 1 or pictures[0].mode.startswith("P") else []
+def _make_one_array(pictures: Sequence[Any]) -> bool:
+    """Tell whether PIL images share one size, and one mode without a palette."""
+    forms = {(picture.mode, picture.size) for picture in pictures}
+    return len(forms) == 1 and not pictures[0].mode.startswith("P")
 
 
 def n_rows(X: Rows) -> int:
@@ -90,6 +102,8 @@ def take(X: Rows, rows: slice | Array) -> Rows:
         from torch.utils.data import Subset
 
         return Subset(X, np.arange(len(X))[rows].tolist())
+    if isinstance(X, Pictures):
+        return Pictures(safe_indexing(X, rows))
     return safe_indexing(X, rows)
 
 

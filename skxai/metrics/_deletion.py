@@ -1,5 +1,8 @@
 """Whether a prediction falls when what an explanation points to is deleted."""
 
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,14 @@ from .._models.copying import snapshot
 from .._models.targets import for_each_row
 from .._results import TextExplanation
 from .._utils.blocks import runs
+from .._utils.image_rows import (
+    HeldImage,
+    batch_of,
+    first_batch,
+    held_images,
+    pictures_or_arrays,
+    read_images,
+)
 from .._utils.images import ImageLayout, cast_pixels
 from .._utils.rows import as_rows, is_frame, n_rows, not_empty, take
 from .._utils.tables import check_same_columns, column_names, concatenate, gather
@@ -69,40 +80,51 @@ def deletion_gap(
     float
         The mean over the queries.
     """
-    X = as_rows(X)
-    model = adapt(snapshot(estimator), take(X, slice(2)), None, output_index)[0]
-    if (names := getattr(explanation, "class_names", None)) is not None:
-        model.name_classes(names)
+    X, attributions = not_empty(read_images(X)), attributions_of(explanation)
+    if len(attributions) != n_rows(X):
+        raise ValueError(
+            f"X has {n_rows(X)} rows, but the attributions have {len(attributions)}."
+        )
     y = getattr(explanation, "labels", None) if y is None else y
-    if y is None or not model.is_classifier:
-        targets = model.predict(model.prepare(X))
-    else:
-        targets = model.encode(for_each_row(y, X))
-    if len(targets) != n_rows(X):
-        raise ValueError(f"X has {n_rows(X)} rows, but y has {len(targets)}.")
-    if isinstance(explanation, TextExplanation) or are_texts(X):
-        return float(text_gaps(model, X, explanation, targets, background).mean())
-    attribution = attribution_of(explanation)
-    if (
-        image_shape is None
-        and attribution[0].size == X.shape[1]
-        and attribution.ndim == 3
-    ):
-        image_shape = attribution.shape[1:]  # flat rows, which must be grey
-    is_table = len(X.shape) == 2 and image_shape is None
-    layout = None if is_table else ImageLayout.of(X, image_shape, channel_axis)
-    expected = X.shape if layout is None else (n_rows(X), *layout.size)
+
+    def adapted(rows: Rows, predict: Callable[[Model], Array]) -> tuple[Model, Array]:
+        """Return the model, and the target of each row."""
+        model = adapt(snapshot(estimator), rows, None, output_index)[0]
+        if (names := getattr(explanation, "class_names", None)) is not None:
+            model.name_classes(names)
+        if y is None or not model.is_classifier:
+            return model, predict(model)
+        if len(targets := model.encode(for_each_row(y, X))) != n_rows(X):
+            raise ValueError(f"X has {n_rows(X)} rows, but y has {len(targets)}.")
+        return model, targets
+
+    def of_images(X: Rows) -> Array:
+        images = held_images(X, image_shape, channel_axis)
+        model, targets = adapted(first_batch(images), partial(predicted, images=images))
+        return image_gaps(model, images, attributions, targets, background)
+
+    is_text = isinstance(explanation, TextExplanation) or are_texts(X)
+    shape, size = getattr(X, "shape", ()), attributions[0].shape
+    if image_shape is None and len(size) == 2 and shape[1:] == (np.prod(size),):
+        image_shape = size  # flat rows, which must be grey
+    if not is_text and (len(shape) != 2 or image_shape is not None):
+        return float(pictures_or_arrays(of_images, X).mean())
+    model, targets = adapted(take(X, slice(2)), lambda m: m.predict(m.prepare(X)))
+    gaps = text_gaps if is_text else _checked_table_gaps
+    return float(gaps(model, X, explanation, targets, background).mean())
+
+
+def _checked_table_gaps(
+    model: Model, X: Rows, explanation: Any, targets: Array, background: Rows
+) -> Array:
+    attribution, expected = attribution_of(explanation), X.shape
     if (owners := getattr(explanation, "feature_of_column", None)) is not None:
         check_same_columns(X, explanation._rows, "X and the explanation's queries")
         expected = n_rows(X), owners.max() + 1
-    if attribution.shape not in {expected, (n_rows(X), np.prod(expected[1:]))}:
+    if attribution.shape != expected:
         raise ValueError(
             f"The attributions have shape {attribution.shape}, but X needs {expected}."
         )
-    attribution = attribution.reshape(expected)
-    if layout is not None:
-        colour = None if background is None else _fill(as_rows(background), layout)
-        return float(image_gaps(model, X, attribution, targets, layout, colour).mean())
     if background is None or np.ndim(background := as_rows(background)) != 2:
         raise ValueError("For a table, pass the training rows as background.")
     check_same_columns(X, not_empty(background), "X and background")
@@ -110,7 +132,7 @@ def deletion_gap(
         attribution = in_order(attribution, explanation, column_names(X))
     if is_frame(background) and not is_frame(X):
         background = np.asarray(background)
-    return float(table_gaps(model, X, attribution, targets, background, owners).mean())
+    return table_gaps(model, X, attribution, targets, background, owners)
 
 
 def _fill(background: Array, layout: ImageLayout) -> Array:
@@ -146,24 +168,44 @@ def _gap(outputs: Array) -> float:
     return least_first - most_first
 
 
+def predicted(
+    model: Model, images: Sequence[HeldImage], batch_size: int | None = None
+) -> Array:
+    """Return the predicted targets. Only images of one size share a batch."""
+    found = []
+    for _, group in groupby(images, lambda image: image.kind):
+        alike = list(group)
+        size = batch_size or model.rows_per_call(alike[0].pixels.nbytes)
+        for run in runs(len(alike), size):
+            found.append(model.predict(model.prepare(batch_of(alike[run]))))
+    return np.concatenate(found)
+
+
 def image_gaps(
     model: Model,
-    X: Rows,
-    attributions: Array,
+    images: Sequence[HeldImage],
+    attributions: Iterable[Array],
     targets: Array,
-    layout: ImageLayout,
-    colour: Rows = None,
+    background: Rows = None,
 ) -> Array:
     """Return the deletion gap of each image."""
     gaps = []
-    images = layout.to_last(layout.images(X))
     for image, attribution, target in zip(images, attributions, targets, strict=True):
-        fill = image.mean(axis=(0, 1), dtype=float) if colour is None else colour
-        fill = cast_pixels(np.asarray(fill), image.dtype)
-        deleted, outputs = _deleted(attribution)[..., None], []
-        for run in runs(len(deleted), model.rows_per_call(image.nbytes)):
-            batch = layout.from_last(np.where(deleted[run], fill, image))
-            rows = layout.rows(np.ascontiguousarray(batch), X)
+        layout, pixels = image.layout, image.last
+        if attribution.shape not in {layout.size, (np.prod(layout.size),)}:
+            raise ValueError(
+                f"An image's attributions have shape {attribution.shape}, but X needs "
+                f"{layout.size}."
+            )
+        if background is None:
+            fill = pixels.mean(axis=(0, 1), dtype=float)
+        else:
+            fill = _fill(as_rows(background), layout)
+        fill = cast_pixels(fill, pixels.dtype)
+        deleted, outputs = _deleted(attribution.reshape(*layout.size, 1)), []
+        for run in runs(len(deleted), model.rows_per_call(pixels.nbytes)):
+            batch = layout.from_last(np.where(deleted[run], fill, pixels))
+            rows = image.rows(np.ascontiguousarray(batch))
             outputs.append(model.outputs(model.prepare(rows), np.array([[target]])))
         gaps.append(_gap(np.concatenate(outputs)))
     return np.array(gaps)
@@ -187,10 +229,8 @@ def text_gaps(
         raise ValueError("For texts, background is what a deleted word becomes.")
     gaps = []
     for i, attribution in enumerate(attributions):
-        words, each = (
-            Words.of(texts[i], spans[i], background or ""),
-            np.arange(found[i]),
-        )
+        words = Words.of(texts[i], spans[i], background or "")
+        each = np.arange(len(words))
         samples = words.writer(each, each)(~_deleted(attribution))
         rows = model.prepare(with_texts(take(X, slice(i, i + 1)), samples, column))
         gaps.append(_gap(model.outputs(rows, targets[None, [i]])))

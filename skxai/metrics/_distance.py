@@ -10,14 +10,15 @@ from .._utils.tables import column_names
 from .._utils.typing import Array
 
 
+def _values(explanation: Any) -> Any:
+    if is_frame(explanation):  # whose columns are attributes too
+        return explanation
+    return getattr(explanation, "attribution", explanation)
+
+
 def attribution_of(explanation: Any) -> Array:
     """Return the attributions in a result, or the array that was given for one."""
-    values = (
-        explanation
-        if is_frame(explanation)
-        else getattr(explanation, "attribution", explanation)
-    )
-    attribution = np.asarray(dense(as_rows(values)), np.float64)
+    attribution = np.asarray(dense(as_rows(_values(explanation))), np.float64)
     if not np.isfinite(attribution).all():
         raise ValueError("The attributions hold NaN or infinity.")
     return attribution
@@ -25,7 +26,9 @@ def attribution_of(explanation: Any) -> Array:
 
 def attributions_of(explanation: Any) -> list[Array]:
     """Return each query's attributions, where their shapes may differ."""
-    return list(map(attribution_of, getattr(explanation, "attribution", explanation)))
+    if isinstance(values := _values(explanation), list | tuple):
+        return list(map(attribution_of, values))
+    return list(attribution_of(values))
 
 
 def _names(explanation: Any) -> list[Any] | None:
