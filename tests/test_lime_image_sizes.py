@@ -83,11 +83,11 @@ def test_a_search_saving_and_plots_with_several_sizes():
     loaded = pickle.loads(pickle.dumps(search.best_estimator_))
     assert type(loaded.X_train_) is list
     assert loaded.transform(PICTURES).shape == (3, 32 * 32)
-    why = loaded.explain(PICTURES, "$light$")
+    why = loaded.explain(pd.Series(PICTURES, list("abc")), "$light$")
     assert why._repr_html_().count("<img") == 3
     for kind in "neighbours", "regions", "overlay":
         ax = why.plot(kind=kind)
-    assert ax.texts[1].get_text() == "image 1: $light$"
+    assert ax.texts[1].get_text() == "image b: $light$"
     for drawn, image in zip(ax.images, ARRAYS, strict=True):
         left, right, bottom, top = drawn.get_extent()
         assert (bottom - top) / (right - left) == pytest.approx(
@@ -124,6 +124,7 @@ def test_queries_take_the_form_of_the_images_in_fit():
         ([PICTURES[0].convert("L")], "Only the height and the width"),
         ([ARRAYS[0], ARRAYS[1] / 255], "Scale it as they were"),
         ([], "no rows"),
+        (PICTURES[0], "single image"),
     ]:
         with pytest.raises(ValueError, match=message):
             explainer.explain(queries)

@@ -115,7 +115,7 @@ def test_a_short_text_gets_every_subset_once_and_the_exact_fit():
 
 
 def test_repeated_samples_are_asked_once_in_batches():
-    batches = asked("哈" * 20, batch_size=4)[1]
+    batches = asked("哈" * 16, batch_size=4)[1]
     samples = [sample for batch in batches for sample in batch]
     assert len(set(samples)) == len(samples) > max(map(len, batches)) == 4
 
@@ -380,6 +380,7 @@ def test_views_show_the_text_as_it_is():
     tinted = {item.get_text() for item in ax.texts if item.get_bbox_patch()}
     assert {"win", "mum"} <= tinted
     assert "script" not in tinted
+    assert "mum" in repr(why)
     why.plot(kind="bar").figure.canvas.draw()
 
 

@@ -222,6 +222,16 @@ def test_a_text_pipeline(kind):
         model.predict([messages[0], None])
 
 
+def test_text_lime_on_a_pipeline_that_truncates():
+    messages = texts(16)[0]
+    pipe, text = text_pipeline("bert", messages), " ".join(messages[:4])
+    explainer = skxai.LimeTextExplainer(skxai.wrap(pipe), tokenizer=pipe.tokenizer)
+    why = explainer.fit(messages).explain([text, " ".join(text.split()[:9])])
+    assert why.tokens[0].tolist() == text.split()
+    assert why.passage_length[0].tolist() == [1] * 9 + [0] * 19
+    np.testing.assert_allclose(why.attribution[0][:9], why.attribution[1], atol=1e-6)
+
+
 def test_an_image_pipeline_takes_pictures_of_any_size():
     rng = np.random.default_rng(0)
     arrays = [rng.integers(256, size=(9 + i, 12, 3), dtype=np.uint8) for i in range(9)]

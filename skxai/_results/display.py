@@ -135,8 +135,8 @@ def cell(value: Any, width: int) -> str:
 
 def prediction_name(label: Any, units: str, width: int) -> str:
     """Word what was explained, so that a bare number is not left to guess at."""
-    kind = "prediction " if units == "the prediction" else "class "
-    return kind * (not isinstance(label, str)) + cell(label, width)
+    text = cell(label, width)
+    return f"prediction {text}" if units == "the prediction" else named("class", text)
 
 
 def named(kind: str, text: str) -> str:

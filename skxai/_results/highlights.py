@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from html import escape
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from .._utils.optional import require
@@ -14,8 +16,10 @@ from .markup import NO_MATH, html_text
 # Black and white text both stay readable on the strongest tint.
 _MAX_OPACITY = 0.65
 # In points.
-_SIZE, _LINE, _WIDTH, _MARGIN = FONT_SIZE + 2, 17, 500, 8
+_SIZE, _SPACE, _LINE, _WIDTH, _MARGIN = FONT_SIZE + 2, 4, 17, 500, 8
 _LONGEST_PIECE = 40
+# Glyphs that snap to pixels can be this much wider than their outlines.
+_HINTING = 1.05
 
 
 class Highlighted(NamedTuple):
@@ -77,11 +81,13 @@ class _Fonts:
         self._remove_those_in(manager.get_font(manager.findfont(default)))
         for entry in manager.fontManager.ttflist:
             # The font of last resort has a box for every character.
-            if self._missing and entry.weight == 400 and "Resort" not in entry.name:
-                found = manager.findfont(manager.FontProperties(family=[entry.name]))
-                if self._remove_those_in(manager.get_font(found)):
+            is_plain = entry.weight == 400 and entry.style == entry.stretch == "normal"
+            if not self._missing or not is_plain or "Resort" in entry.name:
+                continue
+            with suppress(OSError):  # the list of fonts is a cache
+                if self._remove_those_in(manager.get_font(entry.fname)):
                     self.families.append(entry.name)
-        font = manager.FontProperties(family=self.families, size=_SIZE)
+        font = manager.FontProperties(family=self.families, size=_SIZE * _HINTING)
         measure = require("matplotlib.textpath", extra="plot").text_to_path
         #: The width of some text, in points. Spaces at its ends count too.
         self.width: Callable[[str], float] = cache(
@@ -110,6 +116,7 @@ class _Fonts:
 
 class _Placed(NamedTuple):
     x: float
+    width: float
     line: int
     text: str
     #: The colour behind it, if any.
@@ -126,23 +133,42 @@ def _chunks(pieces: list[tuple[str, float]]) -> Iterator[tuple[str, float]]:
 def _wrap(
     text: Highlighted, pieces: list[tuple[str, float]], fonts: _Fonts, width: float
 ) -> list[_Placed]:
-    """Set pieces in lines, from the right if the script is written that way."""
-    directions = (unicodedata.bidirectional(c) for piece, _ in pieces for c in piece)
-    is_leftward = next((d for d in directions if d in {"L", "R", "AL"}), "L") != "L"
+    """Set pieces in lines."""
     placed, x, line = [], 0.0, 0
     for chunk, value in _chunks(pieces):
         if chunk.isspace():
             is_break = "\n" in chunk and x > 0
-            x, line = (0, line + 1) if is_break else (x + fonts.width(" "), line)
+            x, line = (0, line + 1) if is_break else (x + _SPACE, line)
             continue
         size = fonts.width(chunk := fonts.drawable(chunk))
         # Punctuation may hang in the margin, so that it starts no line.
         if x and x + size > width - _MARGIN * (len(chunk) > 1 or chunk.isalnum()):
             x, line = 0, line + 1
-        left = width - x - size if is_leftward else x
-        placed.append(_Placed(left, line, chunk, text.tint(value) if value else ""))
+        placed.append(_Placed(x, size, line, chunk, text.tint(value) if value else ""))
         x += size
-    return placed
+    return _in_reading_order(placed, width)
+
+
+def _is_leftward(text: str) -> bool | None:
+    """Tell whether a text is read from the right, if any of its letters says."""
+    directions = map(unicodedata.bidirectional, text)
+    return next((d != "L" for d in directions if d in {"L", "R", "AL"}), None)
+
+
+def _in_reading_order(placed: list[_Placed], width: float) -> list[_Placed]:
+    """Mirror a text that is read from the right, and any runs that go against it."""
+
+    def mirrored(run: list[_Placed], start: float, end: float) -> list[_Placed]:
+        return [item._replace(x=start + end - item.x - item.width) for item in run]
+
+    is_leftward, ordered = bool(_is_leftward("".join(x.text for x in placed))), []
+    for (_, is_against), group in groupby(
+        placed, lambda x: (x.line, _is_leftward(x.text) == (not is_leftward))
+    ):
+        run = list(group)
+        end = run[-1].x + run[-1].width
+        ordered += mirrored(run, run[0].x, end) if is_against else run
+    return mirrored(ordered, 0, width) if is_leftward else ordered
 
 
 def draw(texts: Sequence[Highlighted], label: str, ax: Any) -> Any:
@@ -164,7 +190,7 @@ def draw(texts: Sequence[Highlighted], label: str, ax: Any) -> Any:
             x += fonts.width(piece) * FONT_SIZE / _SIZE + 2
         for pieces, extra in (text.pieces, {}), ([(text.note, 0.0)], {"color": "0.4"}):
             placed = _wrap(text, pieces, fonts, width)
-            for x, line, chunk, tint in placed:
+            for x, _, line, chunk, tint in placed:
                 items.append((x, y + (line + 1) * _LINE, chunk, _style(tint) | extra))
             y += _LINE * (placed[-1].line + 1 if placed else 0)
         y += 1.6 * _LINE

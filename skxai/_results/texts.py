@@ -191,15 +191,12 @@ class TextExplanation(QueryResult):
 
     def _tables(self, width: int) -> Iterator[list[list[str]]]:
         for text in self._chosen(None):
-            heading, *parts = self._bars(text, _WORDS_PRINTED)
-            yield [[heading, "attribution"]] + [
-                [
-                    name,
-                    f"{value:+.3g}"
-                    + f" ± {error:.2g}" * (error > ROUNDING * abs(value)),
-                ]
-                for name, value, error in zip(*parts, strict=True)
-            ]
+            group = self._bars(text, _WORDS_PRINTED)
+            lines = [[group.heading, "attribution"]]
+            for name, value, error in zip(*group[1:4], strict=True):
+                margin = f" ± {error:.2g}" * (error > ROUNDING * abs(value))
+                lines.append([name, f"{value:+.3g}{margin}"])
+            yield lines
 
     def _repr_html_(self) -> str:
         texts = [self._highlighted(i, _WORDS_IN_HTML) for i in self._chosen(None)]

@@ -242,7 +242,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         -------
         ImageExplanation
         """
-        images = self._queries(X := self._check_queries(X))
+        given, X = X, self._check_queries(X)
+        images = self._queries(X)
         sizes, alone = [image.layout.size for image in images], len(images) == 1
         if y is None or not self._model.is_classifier:
             targets = predicted(self._model, images, self.batch_size)
@@ -258,9 +259,10 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
             size=1,
             **({} if alone else self._spread("images", images[0])),
         )
+        X = given if hasattr(given, "iloc") else list(X) if is_pictures(X) else X
         return ImageExplanation(
             _images=[image.last for image in images],
-            **self._described(list(X) if is_pictures(X) else X, targets),
+            **self._described(X, targets),
             **joined(list(found), sizes, is_one=targets.ndim == 1),
         )
 
@@ -296,7 +298,8 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         float
         """
         why = self.explain(X)
-        images, targets = self._queries(why.queries), self._model.encode(why.labels)
+        images = self._queries(read_images(why.queries))
+        targets = self._model.encode(why.labels)
         return float(image_gaps(self._model, images, why.attribution, targets).mean())
 
     def _spread(self, title: str, image: HeldImage) -> dict[str, Any]:

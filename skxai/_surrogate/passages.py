@@ -19,7 +19,9 @@ _SAMPLES, _SAMPLES_IF_LONG = 512, 2048
 _USUAL_FEATURES, _MAX_FEATURES = 500, 1000
 # The fewest samples that can find a passage, and then its words.
 _LEAST_SAMPLES = 128
-# Longer sentences are cut up, and models are taken to read at least as many words.
+# Every model is taken to read so many words.
+_ALWAYS_READ = 16
+# Longer sentences are cut up.
 _SENTENCE_WORDS = 32
 # The parts into which a passage of several sentences is cut.
 _N_PARTS = 16
@@ -39,7 +41,7 @@ def count_read(words: Words, call: Callable[[list[str]], Array]) -> int:
     Removing earlier words would pull the others into its view, and so give them
     credit for a prediction in which they had no part.
     """
-    if (n := len(words)) <= _SENTENCE_WORDS:
+    if (n := len(words)) <= _ALWAYS_READ:
         return n
     text, half = words.text(), words.head(n // 2).text()
     swapped = f"{text[len(half) :]} {half}"
@@ -95,19 +97,23 @@ class WordEffects:
         first = min(budget // 2, _paired(len(self._starts)))
         whole = self._regress(np.ones(len(self._starts), bool), first)
         size = min(_SAMPLES, (budget - first) // 2)  # for sentences, then for words
-        for _ in range((budget - first) // size):
+        room = _n_features(size) - _N_CONTEXT_GROUPS
+        for left in reversed(range((budget - first) // size)):
             if len(self._starts) < n:
-                room = _n_features(size) - _N_CONTEXT_GROUPS
-                self._regress(self._cut_strongest(sentences, room), size)
+                chosen = self._cut_strongest(sentences, room, is_last=not left)
+                self._regress(chosen, size)
         return whole
 
-    def _cut_strongest(self, sentences: Array, room: int) -> Array:
+    def _cut_strongest(self, sentences: Array, room: int, *, is_last: bool) -> Array:
         """Cut passages into at most `room` parts in all, and mask the new passages."""
         lengths, new = self.lengths, np.empty(0, np.intp)
         # By chance alone, a passage's effect grows with the root of its length.
         strength = abs(np.add.reduceat(self.attribution, self._starts)) / lengths**0.5
         order = np.argsort(-_rounded(strength), kind="stable")
-        for i in order[lengths[order] > 1]:
+        order = order[lengths[order] > 1]
+        if is_last and (is_short := lengths[order] <= _SENTENCE_WORDS).any():
+            order = order[is_short]  # or no round would reach any words
+        for i in order:
             start, end = self._starts[i], self._starts[i] + lengths[i]
             parts = _at_most(
                 sentences[slice(*sentences.searchsorted([start, end]))], _N_PARTS

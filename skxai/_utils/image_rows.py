@@ -85,9 +85,9 @@ def _is_one_by_one(X: Rows) -> bool:
 
 def image_rows(X: Rows) -> Rows:
     """Return what `as_rows` does, but keep PIL images as they are."""
-    if is_into_series(X) or (
-        isinstance(X, np.ndarray) and X.shape[1:] == () != X.shape
-    ):
+    if isinstance(X, Image.Image):
+        raise ValueError("X is a single image. Pass a list of them, such as [image].")
+    if is_into_series(X) or (isinstance(X, np.ndarray) and X.ndim == 1):
         first = next(iter(X), None)
         X = list(X) if isinstance(first, Image.Image | np.ndarray) else X
     return Pictures(X) if is_pictures(X) else as_rows(X)
