@@ -263,7 +263,6 @@ def test_an_image_pipeline_takes_pictures_of_any_size():
         len(why.plot().figure.findobj(lambda artist: hasattr(artist, "set_data"))) > 2
     )
     assert len(why.to_frame())
-    lime = skxai.LimeImageExplainer(model, n_samples=16).fit(arrays[8][None])
-    assert lime.explain(arrays[8][None]).attribution.shape == (1, 17, 12)
-    with pytest.raises(ValueError, match="share one size"):
-        skxai.LimeImageExplainer(model).fit(pictures)
+    lime = skxai.LimeImageExplainer(model, n_samples=16).fit(pictures)
+    found = lime.explain(pictures[7:]).attribution[1]
+    assert_close(found, lime.fit(arrays).explain(arrays[8][None]).attribution[0], 1e-4)

@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -45,16 +44,20 @@ def count_read(words: Words, call: Callable[[list[str]], Array]) -> int:
         return n
     text, half = words.text(), words.head(n // 2).text()
     swapped = f"{text[len(half) :]} {half}"
-    whole, *others = call([text, words.head(n - 1).text(), swapped])
-
-    def is_same(output: Any) -> bool:
-        return bool(np.isclose(output, whole, atol=1e-6))
-
+    outputs = call([text, words.head(n - 1).text(), swapped])
+    _, ignores_last, ignores_order = np.isclose(outputs, outputs[0], atol=1e-6)
     # A model that ignores order, such as a bag of words, may just not know the last.
-    if not is_same(others[0]) or is_same(others[1]):
+    if not ignores_last or ignores_order:
         return n
+
+    def output_of(k: int) -> float:
+        return float(call([words.head(k).text()])[0])
+
+    # Asked alone, texts that the model cannot tell apart are mostly equal to the bit.
+    whole, again = output_of(n), output_of(n - 1)
+    noise = 4 * abs(whole - again) if whole != again else 0
     return bisect_left(
-        range(n), True, key=lambda k: is_same(call([words.head(k).text()])[0])
+        range(n), True, key=lambda k: bool(np.isclose(output_of(k), whole, 0, noise))
     )
 
 
