@@ -265,4 +265,5 @@ def test_an_image_pipeline_takes_pictures_of_any_size():
     assert len(why.to_frame())
     lime = skxai.LimeImageExplainer(model, n_samples=16).fit(pictures)
     found = lime.explain(pictures[7:]).attribution[1]
-    assert_close(found, lime.fit(arrays).explain(arrays[8][None]).attribution[0], 1e-4)
+    expected = lime.fit(arrays).explain(arrays[8][None]).attribution[0]
+    np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
