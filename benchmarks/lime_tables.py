@@ -155,8 +155,16 @@ def quality(data):
             }
 
 
-def shap_methods(model, train, categories, budget):
-    """Return functions from queries and a seed to log-odds attributions for class 1."""
+def shap_methods(model, train, categories, trial):
+    """Return functions from queries and a seed to log-odds attributions for class 1.
+
+    Equal calls are counted on the `trial` queries.
+    """
+    calls = []
+
+    def decide(rows):
+        calls.append(len(rows))
+        return model.decision_function(rows)
 
     def skxai(queries, seed):
         explainer = LimeTabularExplainer(
@@ -169,24 +177,25 @@ def shap_methods(model, train, categories, budget):
         return shap.maskers.Independent(rows, max_samples=size)
 
     def permutation(queries, seed, size=100, max_evals=500):
-        explainer = shap.PermutationExplainer(
-            model.decision_function, background(size, seed), seed=seed
-        )
+        explainer = shap.PermutationExplainer(decide, background(size, seed), seed=seed)
         return explainer(queries, max_evals=max_evals, silent=True).values
 
     def tree(queries, seed, size=100):
         explainer = shap.TreeExplainer(model, size and background(size, seed))
         return explainer.shap_values(queries, check_additivity=False)
 
-    # At equal calls: two passes there and back came nearer the truth than one or four.
+    # Two passes there and back came nearer the truth than one or four, at equal calls.
+    # shap skips the cells that equal the query's, so its calls must be counted.
     passes = 2 * (2 * train.shape[1] + 1)
+    permutation(trial, 0, 20, passes)
+    ours = LimeTabularExplainer(model, categorical_features=categories).fit(train)
+    size = round(20 * len(ours.sample(trial)) / sum(calls))
     return {
         "skxai": skxai,
-        "Permutation, equal calls": partial(
-            permutation, size=budget // passes, max_evals=passes
-        ),
+        "Permutation, equal calls": partial(permutation, size=size, max_evals=passes),
         "Permutation, defaults": permutation,
         "Tree, 100 background rows": tree,
+        "Tree, 1,000 background rows": partial(tree, size=1000),
         "Tree, path-dependent": partial(tree, size=None),
     }
 
@@ -197,9 +206,7 @@ def against_shap(data):
         model = HistGradientBoostingClassifier(random_state=0).fit(train, y)
         queries = test[:N_TIMED]
         signs = 2 * model.predict(queries)[:, None] - 1
-        ours = LimeTabularExplainer(model, categorical_features=categories).fit(train)
-        budget = len(ours.sample(queries[:1]))
-        for method, run in shap_methods(model, train, categories, budget).items():
+        for method, run in shap_methods(model, train, categories, queries[:10]).items():
             run(queries[:1], 0)  # which compiles shap's loops
             seconds, (a, b) = zip(
                 *(timed(partial(run, queries, seed), 1) for seed in (0, 1)), strict=True

@@ -299,3 +299,13 @@ def test_one_label_stands_for_every_row(name, classes):
         assert skxai.explain(explainer, X[:4], label).labels.tolist() == [label] * 4
     with pytest.raises(ValueError, match="unknown label 'nay'"):
         explainer.explain(X[:4], "nay")
+
+
+@pytest.mark.parametrize(
+    "name", ["PrototypeSelector", "GraphInfluenceSelector", "LimeTabularExplainer"]
+)
+def test_progress_in_fit(name, capsys):
+    MAKERS[name](logistic()).fit(X, y)
+    assert not capsys.readouterr().err
+    MAKERS[name](logistic(), verbose=1).fit(X, y)
+    assert "fit: 100%" in capsys.readouterr().err

@@ -226,6 +226,7 @@ class ExampleExplainer(ClassNamePrefixFeaturesOutMixin, BaseExplainer):
             queries=as_rows(X),
             units=self.units_,
             _ranking=self._ranked_columns(),
+            _verb="explained" if model.is_classifier else "observed",
             **fields,
         )
 

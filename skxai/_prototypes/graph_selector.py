@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._kernels import Cloud
+from .._utils.parallel import stages
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Matrix, Rows
 from .autoencoder import latent_codes
@@ -183,16 +184,22 @@ class GraphInfluenceSelector(BaseSelector):
         -------
         self
         """
-        cloud, groups = self._begin(X, y)
-        # In the user's graph, equal rows are different nodes.
-        sets = equal_rows(cloud) if graph is None else np.arange(cloud.size)
-        self._check_enough(self.n_select, sets.max() + 1)
-        if graph is None:
-            self.graph_ = neighbor_graph(cloud.X, sets, self.n_neighbors, self._seed)
-        else:
-            self.graph_ = check_graph(graph, cloud.size)
-        self.signal_ = self._signal(self.X_train_, y, cloud, groups)
-        self.scores_ = high_pass(self.graph_, self.signal_, self.n_hops)
+        with stages("fit", 3, self.verbose) as begin:
+            begin("features")
+            cloud, groups = self._begin(X, y)
+            # In the user's graph, equal rows are different nodes.
+            sets = equal_rows(cloud) if graph is None else np.arange(cloud.size)
+            self._check_enough(self.n_select, sets.max() + 1)
+            begin("neighbours")
+            if graph is None:
+                self.graph_ = neighbor_graph(
+                    cloud.X, sets, self.n_neighbors, self._seed
+                )
+            else:
+                self.graph_ = check_graph(graph, cloud.size)
+            begin("influence")
+            self.signal_ = self._signal(self.X_train_, y, cloud, groups)
+            self.scores_ = high_pass(self.graph_, self.signal_, self.n_hops)
         if self.metric == "autoencoder":
             self.indices_ = self._representatives(first_of_each(sets))
         else:

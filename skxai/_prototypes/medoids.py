@@ -7,6 +7,7 @@ from sklearn.cluster import KMeans
 
 from .._kernels import Cloud
 from .._utils.blocks import Buffers
+from .._utils.parallel import with_progress
 from .._utils.rows import dense
 from .._utils.typing import Array
 from .duplicates import Candidates
@@ -89,16 +90,18 @@ def _allot(pool: Candidates, n: int) -> Array:
     return counts
 
 
-def summarise(pool: Candidates, n: int, gamma: float, seed: int) -> Array:
+def summarise(pool: Candidates, n: int, gamma: float, seed: int, verbose: int) -> Array:
     """Return `n` rows that cover the data and, given classes, tell them apart."""
     picks = []
-    for group, count in enumerate(_allot(pool, n)):
+    for group, count in enumerate(
+        with_progress(_allot(pool, n).tolist(), "k-means", verbose)
+    ):
         if count:
             rows = np.flatnonzero(pool.groups == group)
             members = pool.take(rows)
             costs = center_distances(members.cloud, members.weights, count, seed)
             picks.append(rows[cheapest(costs)])
-    return _swap(pool, np.concatenate(picks), gamma)
+    return _swap(pool, np.concatenate(picks), gamma, verbose)
 
 
 class _Coverage:
@@ -206,7 +209,7 @@ def _lowest(values: Array, n: int) -> Array:
     return found[np.argsort(values[found], kind="stable")]
 
 
-def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
+def _swap(pool: Candidates, picks: Array, gamma: float, verbose: int) -> Array:
     """Replace each prototype in turn by the best of the rows near it.
 
     Only the rows with the most at stake are weighed, as the others hardly notice.
@@ -227,7 +230,7 @@ def _swap(pool: Candidates, picks: Array, gamma: float) -> Array:
     members = {group: np.flatnonzero(groups == group) for group in set(groups[picks])}
     # After the full passes, only the prototypes that are still moving get another turn.
     turns = deque(np.tile(np.arange(len(picks)), worth.passes))
-    for _ in range((worth.passes + 1) * len(picks)):
+    for _ in with_progress(range((worth.passes + 1) * len(picks)), "swaps", verbose):
         if not turns:
             break
         slot = turns.popleft()

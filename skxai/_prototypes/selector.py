@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._kernels import Cloud
+from .._utils.parallel import stages
 from .._utils.rows import n_rows
 from .._utils.sklearn_private import Interval, StrOptions, fit_context
 from .._utils.typing import Array, Estimator, Rows
@@ -175,21 +176,25 @@ class PrototypeSelector(BaseSelector):
         -------
         self
         """
-        cloud, groups = self._begin(X, y)
-        pool = self._candidates(cloud, groups)
-        n_criticisms = self.n_criticisms
-        if n_criticisms is None:
-            n_criticisms = min(5, len(pool.rows) - self.n_prototypes)
-
         select = {
             "auto": self._by_medoids,
             "mmd": self._by_mmd,
             "graph": self._by_graph,
         }[self.method]
-        prototypes, self.weights_, criticisms = select(pool, n_criticisms)
-        self.prototype_indices_ = pool.rows[prototypes]
-        self._keep(pool.cloud.take(prototypes), groups)
-        self.criticism_indices_ = self._outliers_first(pool.rows[criticisms], cloud)
+        with stages("fit", 3, self.verbose) as begin:
+            begin("features")
+            cloud, groups = self._begin(X, y)
+            pool = self._candidates(cloud, groups)
+            n_criticisms = self.n_criticisms
+            if n_criticisms is None:
+                n_criticisms = min(5, len(pool.rows) - self.n_prototypes)
+
+            begin("picks")
+            prototypes, self.weights_, criticisms = select(pool, n_criticisms)
+            self.prototype_indices_ = pool.rows[prototypes]
+            self._keep(pool.cloud.take(prototypes), groups)
+            begin("outliers")
+            self.criticism_indices_ = self._outliers_first(pool.rows[criticisms], cloud)
         self._is_fitted = True
         return self
 
@@ -250,7 +255,13 @@ class PrototypeSelector(BaseSelector):
         is_typical |= pool.weights > max(0.005, 3 * np.median(pool.weights))
         typical = np.flatnonzero(is_typical | (is_typical.sum() < self.n_prototypes))
         picks = typical[
-            summarise(pool.take(typical), self.n_prototypes, self.gamma_, self._seed)
+            summarise(
+                pool.take(typical),
+                self.n_prototypes,
+                self.gamma_,
+                self._seed,
+                self.verbose,
+            )
         ]
         means = self._means(pool) if n_criticisms else None
         shares, criticisms = self._weights(pool, picks, means), picks[:0]

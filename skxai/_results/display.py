@@ -29,6 +29,8 @@ from .markup import Picture
 # Unnamed columns beyond this many are pixels or embeddings, which nobody reads.
 _MAX_UNNAMED_COLUMNS = 100
 _MAX_SPARSE_ENTRIES = 8
+# A wider view than a terminal wraps its cells, so a text may take several lines.
+_TERMINAL_WIDTH, _TEXT_LINES = 100, 6
 _THUMBNAIL = 128, 128
 # An array with two axes is a sequence if it has no more channels than the first of
 # these, or than the second and is at least twice as long.
@@ -180,6 +182,7 @@ def summaries(X: Rows, width: int, first: Iterable[str] = ()) -> list[str]:
             scaled = in_lanes(rows) if rows[0].ndim == 2 else map(to_rgb, rows)
             return [Picture(row) for row in scaled]
     if len(table) == 1:
+        width *= _TEXT_LINES if width > _TERMINAL_WIDTH else 1
         return [cell(value, width) for value in next(iter(table.values()))]
     shown = list(table.items())[: width // 4]
     return [

@@ -231,7 +231,8 @@ def _draw_table(
     scores = [[score_name], *([line.score_text] for line in lines)]
     scored = [[line.score_text] for line in lines if line.score]
     starts = np.cumsum([1, *map(_width, columns)])
-    total = max(starts[-1] + _width([[score_name], *scored]) + _BAR_CHARACTERS, 64)
+    bars = _width([[score_name], *scored]) + _BAR_CHARACTERS * bool(scored)
+    total = max(starts[-1] + max(bars, _width(scores)), 64)
     rows = list(zip(*columns, scores, strict=True))
     heights = [1 + _WRAPPED_LINE * (max(map(len, row)) - 1) for row in rows]
     n_texts = sum(bool(group.heading) + bool(group.note) for group in groups)

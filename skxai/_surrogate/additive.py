@@ -12,10 +12,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._utils.blocks import runs
+from .._utils.threads import one_blas_thread
 from .._utils.typing import Array
+from .base import finite_log_odds
 from .columns import Cells, Columns
 from .least_squares import LeastSquares
 from .paths import Paths
+from .plans import Plan
 from .profiles import Curves, Lines, Profiles
 from .regression import effective_size, r_squared
 
@@ -30,6 +33,31 @@ _LEAST_SD = 0.01
 _CURVE_SHRINKAGE = 100
 # The width of a slope's kernel, in distances to the nearest tenth of the other values.
 _SLOPE_WIDTH = 3
+
+
+@one_blas_thread()
+def fit_surrogates(
+    columns: Columns,
+    plan: Plan,
+    outputs: Array,
+    max_features: int | None,
+    at: Cells | None,
+) -> list[dict[str, Array]]:
+    """Describe each planned query's surrogate, with its outputs for the rows `at`."""
+    found, by_query = [], np.split(outputs, plan.sizes.cumsum()[:-1])
+    for (own, paths), output in zip(plan.paths.items(), by_query, strict=True):
+        probed, walked = np.split(finite_log_odds(output), [-paths.n_samples])
+        query, neighbours = (
+            plan.cells.take([own]),
+            columns.gather(plan.cells, paths.neighbours),
+        )
+        surrogate = AdditiveSurrogate(columns, query, probed - walked[-1])
+        fields = surrogate.fit(paths, neighbours, walked, max_features)
+        fields |= {"model_output": walked[-1], "unclipped": output[-1]}
+        found.append(
+            fields if at is None else fields | {"outputs": surrogate.predict(at)}
+        )
+    return found
 
 
 class AdditiveSurrogate:

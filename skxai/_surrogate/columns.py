@@ -85,9 +85,10 @@ class Columns:
 
         gaps = np.isnan(values)
         self.missing_share = gaps.mean(axis=1)
-        present = np.ma.masked_array(values, gaps)
-        self.mean = present.mean(axis=1).filled(0)
-        self.scale = present.std(axis=1).filled(0)
+        self.mean, self.scale = np.zeros((2, len(values)))
+        for j in np.flatnonzero(~self.is_category & (self.missing_share < 1)).tolist():
+            present = values[j, ~gaps[j]]
+            self.mean[j], self.scale[j] = present.mean(), present.std()
         self.scale[self.scale == 0] = 1
         #: The share of the rows that have each code, by column.
         self.shares = {

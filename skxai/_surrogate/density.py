@@ -6,9 +6,8 @@ copies. So every value is one that the user's data has, whatever its type.
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.spatial.distance import squareform
-from scipy.special import ndtr, ndtri
-from sklearn.neighbors import KernelDensity
+from scipy.spatial.distance import cdist, squareform
+from scipy.special import logsumexp, ndtr, ndtri
 
 from .._utils.rows import spaced
 from .._utils.typing import Array
@@ -156,14 +155,13 @@ def _bandwidth(points: Array) -> float:
     """Return the bandwidth under which held-out points are likeliest."""
     held_out = spaced(len(points), min(64, len(points) // 4))
     rest = np.delete(points, held_out, axis=0)
-    return max(
-        _BANDWIDTHS,
-        key=lambda bandwidth: (
-            KernelDensity(bandwidth=bandwidth, leaf_size=len(rest))
-            .fit(rest)
-            .score(points[held_out])
-        ),
-    )
+    squares = cdist(points[held_out], rest, "sqeuclidean")
+
+    def log_likelihood(bandwidth: float) -> float:
+        densities = logsumexp(-squares / (2 * bandwidth**2), axis=1)
+        return (densities - points.shape[1] * np.log(bandwidth)).sum()
+
+    return max(_BANDWIDTHS, key=log_likelihood)
 
 
 def _groups(columns: Columns) -> Array:

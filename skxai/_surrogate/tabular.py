@@ -13,16 +13,15 @@ from sklearn.base import OneToOneFeatureMixin
 
 from .._results import TabularExplanation
 from .._utils.blocks import spare_memory
-from .._utils.parallel import map_blocks
+from .._utils.parallel import map_blocks, stages
 from .._utils.rows import n_rows, take
 from .._utils.sklearn_private import Interval, StrOptions
 from .._utils.tables import column_names, declared_categories
-from .._utils.threads import one_blas_thread
 from .._utils.typing import Array, Estimator, Rows
 from ..metrics._deletion import table_gaps
 from ..metrics._recoding import check_recoding
-from .additive import AdditiveSurrogate
-from .base import CLASS_NAMES, SurrogateExplainer, finite_log_odds
+from .additive import fit_surrogates
+from .base import CLASS_NAMES, SurrogateExplainer
 from .columns import Cells, Columns
 from .groups import column_position
 from .plans import Plan, Planner
@@ -187,20 +186,16 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
                 f"n_samples={self.n_samples} is too few for {n_columns} columns. Use "
                 f'more than {2 * n_columns}, or "auto".'
             )
-        self._columns = columns = Columns(
-            X, self._is_category(X), self.feature_groups, self._n_samples
-        )
-        if columns.is_category.all() and not (len(columns.common) or columns.groups):
-            raise ValueError(_NO_TEXT)
-        self._check_infinity(X)
-        if callable(self.sampler) and (names := columns.ruled_by_outliers()):
-            warnings.warn(
-                f"Gross outliers set the training mean of {names}. The model sees only "
-                "your sampler's rows, so these columns' attributions extend a local "
-                'line to that mean. Use sampler="density", or clean the rows first.',
-                stacklevel=2,
+        with stages("fit", 2, self.verbose) as begin:
+            begin("columns")
+            self._columns = Columns(
+                X, self._is_category(X), self.feature_groups, self._n_samples
             )
-        self._planner = Planner(X, columns, self._n_samples, self._seed, self.sampler)
+            self._check_cells(X)
+            begin("density")
+            self._planner = Planner(
+                X, self._columns, self._n_samples, self._seed, self.sampler
+            )
 
     def _is_category(self, X: Rows) -> Array:
         mask, names = declared_categories(X).copy(), column_names(X)
@@ -209,9 +204,19 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             mask[column_position(column, names, "categorical_features")] = True
         return mask
 
-    def _check_infinity(self, X: Rows) -> None:
-        """Refuse infinity now if the model would, as every query's samples hold it."""
-        for name, row in self._columns.infinite_rows.items():
+    def _check_cells(self, X: Rows) -> None:
+        columns = self._columns
+        if columns.is_category.all() and not (len(columns.common) or columns.groups):
+            raise ValueError(_NO_TEXT)
+        if callable(self.sampler) and (names := columns.ruled_by_outliers()):
+            warnings.warn(
+                f"Gross outliers set the training mean of {names}. The model sees only "
+                "your sampler's rows, so these columns' attributions extend a local "
+                'line to that mean. Use sampler="density", or clean the rows first.',
+                stacklevel=2,
+            )
+        # Every query's samples would hold them.
+        for name, row in columns.infinite_rows.items():
             try:
                 self._outputs(take(X, np.array([row])), np.zeros((1, 1), np.intp))
             except ValueError as error:
@@ -253,27 +258,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
         for plan in self._plans(queries, self._queries_per_call):
             own = targets[len(found) :][: len(plan.sizes)].repeat(plan.sizes)
             outputs = self._call_model(plan.table, plan.sources, own)
-            found += self._fit_surrogates(plan, outputs, at)
-        return found
-
-    @one_blas_thread()
-    def _fit_surrogates(
-        self, plan: Plan, outputs: Array, at: Cells | None
-    ) -> list[dict[str, Array]]:
-        columns, cells, found = self._columns, plan.cells, []
-        for (own, paths), output in zip(
-            plan.paths.items(), np.split(outputs, plan.sizes.cumsum()[:-1]), strict=True
-        ):
-            probed, walked = np.split(finite_log_odds(output), [-paths.n_samples])
-            surrogate = AdditiveSurrogate(
-                columns, cells.take([own]), probed - walked[-1]
-            )
-            neighbours = columns.gather(cells, paths.neighbours)
-            fields = surrogate.fit(paths, neighbours, walked, self.max_features)
-            fields |= {"model_output": walked[-1], "probabilities": output[-1]}
-            if at is not None:
-                fields["outputs"] = surrogate.predict(at)
-            found.append(fields)
+            found += fit_surrogates(self._columns, plan, outputs, self.max_features, at)
         return found
 
     def _explain(self, X: Rows, y: Rows, at: Cells | None = None) -> dict[str, Any]:
@@ -296,7 +281,7 @@ class LimeTabularExplainer(OneToOneFeatureMixin, SurrogateExplainer):
             )
             found = [one for block in blocks for one in block]
         fields = {name: np.array([one[name] for one in found]) for name in found[0]}
-        outputs = fields["probabilities"]
+        outputs = fields.pop("unclipped")
         by_units = {"probability": outputs, "log-odds": expit(outputs)}
         return (
             fields

@@ -1,6 +1,7 @@
 """Running blocks of rows on joblib's workers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -71,6 +72,22 @@ def map_blocks(
 def with_progress(items: Sequence[T], title: str, verbose: int) -> Iterable[T]:
     """Return `items`, behind a progress bar if `verbose`."""
     return tqdm(items, desc=title, leave=None) if verbose else items
+
+
+@contextmanager
+def stages(title: str, n: int, verbose: int) -> Iterator[Callable[[str], None]]:
+    """Yield a function that announces each of `n` stages on a bar, if `verbose`."""
+    if not verbose:
+        yield lambda _: None
+        return
+    with tqdm(desc=title, total=n, unit="stage") as bar:
+
+        def begin(name: str) -> None:
+            bar.update(bool(bar.postfix))
+            bar.set_postfix_str(name)
+
+        yield begin
+        begin("")
 
 
 def _count_workers(n_jobs: int | None, prefer: str | None) -> int:
