@@ -10,7 +10,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from lightgbm import LGBMClassifier
-from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.pipeline import make_pipeline
@@ -42,7 +41,7 @@ encode = make_column_transformer(
     (OneHotEncoder(sparse_output=False), ["purpose", "branch"]), remainder="passthrough"
 ).set_output(transform="pandas")
 model = TunedThresholdClassifierCV(
-    make_pipeline(encode, LGBMClassifier(num_leaves=15, verbose=-1)), cv=3
+    make_pipeline(encode, LGBMClassifier(num_leaves=15, n_jobs=1, verbose=-1)), cv=3
 ).fit(loans, outcome)
 
 applicant = pd.DataFrame(
@@ -64,11 +63,10 @@ plt.show()
 
 # %%
 # These borrowers earn well and owe little, yet nearly all "defaulted" on a study loan
-# at one branch. A refit without the rows that count most against the applicant shows
-# whether they made the decision.
+# at one branch. `flipping_rows` finds how few of them it takes to change the decision,
+# and confirms that by training the whole model again.
 
-(scores,) = explainer.transform(applicant)
-keep = np.argsort(-scores)[30:]
-refit = clone(model).fit(loans.iloc[keep], outcome.iloc[keep])
-print(f"Wrongly entered, of the top 30: {is_wrong.sum() - is_wrong.iloc[keep].sum()}")
-print(f"Predicted without them: {refit.predict(applicant)[0]}")
+flips = explainer.flipping_rows(applicant)
+rows = flips.indices[0]
+print(f"Without {len(rows)} rows, the prediction is: {flips.new_labels[0]}")
+print(f"Wrongly entered, of those: {is_wrong.iloc[rows].sum()}")
