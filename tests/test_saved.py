@@ -14,6 +14,7 @@ from sklearn.base import clone
 from sklearn.utils.fixes import parse_version
 
 import skxai
+from skxai._utils.rows import dense
 
 FOLDERS = sorted((Path(__file__).parent / "saved").glob("format_*"))
 FILES = [file for folder in FOLDERS for file in sorted(folder.glob("*.joblib"))]
@@ -73,7 +74,7 @@ def refitted(old):
 def test_fitted_values_and_scores_are_kept(case):
     old = case["explainer"]
     for explainer in old, pickle.loads(pickle.dumps(old)):
-        scores = explainer.transform(case["queries"])
+        scores = dense(explainer.transform(case["queries"]))
         if case["name"] in CORRECTED:
             assert_close(scores, refitted(old).transform(case["queries"]), 1e-5)
             assert not np.allclose(scores, case["transform"])
@@ -96,12 +97,15 @@ def test_a_saved_index_finds_the_same_rows(file):
 def test_results_are_whole(case):
     why = case["result"]
     for name, value in case["fields"].items():
-        np.testing.assert_equal(np.asarray(getattr(why, name)), np.asarray(value))
+        found = getattr(why, name)
+        if not isinstance(value, list):  # whose arrays may differ in length
+            found, value = np.asarray(found), np.asarray(value)
+        np.testing.assert_equal(found, value)
     expected = pd.DataFrame(case["table"])
     found = pd.DataFrame(why.to_frame().to_dict("list"))
     pd.testing.assert_frame_equal(found[expected.columns], expected)
     assert type(why).__name__ in repr(why)
-    assert "<table" in why._repr_html_()
+    assert type(why).__name__ in why._repr_html_()
 
 
 @pytest.mark.parametrize("name", ["ksd_linear", "prototypes_mmd", "graph_selector"])

@@ -16,6 +16,7 @@ from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from imblearn.under_sampling import RandomUnderSampler
 from sklearn.datasets import make_classification
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neural_network import MLPClassifier
@@ -27,6 +28,7 @@ from torch import nn
 
 import skxai
 from skxai._utils.pickling import FORMAT_VERSION
+from skxai._utils.rows import dense
 from skxai.callbacks import RecordCheckpoints
 
 X, y = make_classification(
@@ -109,6 +111,9 @@ def explainers():
     flat = images.reshape(48, -1)
     image = skxai.LimeImageExplainer(logistic().fit(flat, y), image_shape=(12, 12))
     yield "lime_image", image, flat
+    messages = [f"{name}, {'so ' * (5 * i % 12)}now" for i, name in enumerate(names)]
+    reader = make_pipeline(TfidfVectorizer(), logistic()).fit(messages, y)
+    yield "lime_text", skxai.LimeTextExplainer(reader, n_samples=64), messages
 
 
 def main():
@@ -124,7 +129,7 @@ def main():
             "params": explainer.get_params(deep=False) | {"estimator": None},
             "fitted": {k: v for k, v in vars(explainer).items() if _is_plain(k, v)},
             "queries": queries,
-            "transform": explainer.transform(queries),
+            "transform": dense(explainer.transform(queries)),
             "result": why,
             "fields": dict(vars(why)),
             "table": why.to_frame().to_dict("list"),
