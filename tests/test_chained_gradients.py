@@ -112,6 +112,21 @@ def test_libsvms_probabilities(n_classes):
     assert np.linalg.norm(error) < 0.1 * np.linalg.norm(expected)
 
 
+def test_a_precomputed_kernel():
+    X, y = blobs(40)
+    model = SVC(kernel="precomputed").fit(X := X @ X.T, y)
+    assert_allclose(chained(model, X, y)[1], finite_differences(model, X, y), atol=1e-5)
+
+
+def test_a_huge_sentinel_leaves_the_other_rows_explanations():
+    X, y = blobs(200, 2)
+    model = lgbm().fit(X, y)
+    expected = KSDExplainer(model).fit(X, y).explain(X[1:] + 0.1).indices[:, 0]
+    X[0] = 1e30
+    found = KSDExplainer(model).fit(X, y).explain(X[1:] + 0.1).indices[:, 0]
+    assert (found == expected).mean() > 0.95
+
+
 def test_wide_sparse_rows_keep_the_gradient_that_their_basis_spans():
     X, y = texts(100)
     X = TfidfVectorizer(ngram_range=(1, 2)).fit_transform(X)
@@ -130,7 +145,8 @@ def test_a_stump_has_the_slope_of_a_blurred_step():
     density = norm.pdf(source.table.encode(X)[:, 1], cut, 1 / 3)
     expected = (2 * y - 1) * (np.bincount(y, density) / np.bincount(y))[y]
     assert_array_equal(found[:, 0], 0)
-    assert_allclose(found[:, 1], expected, rtol=0.12)
+    assert_allclose(found[:, 1] / expected, found[0, 1] / expected[0], rtol=0.1)
+    assert 1 < found[0, 1] / expected[0] < 2
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

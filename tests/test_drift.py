@@ -20,7 +20,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 from skxai import KSDExplainer
@@ -133,6 +133,13 @@ def test_copies_are_no_drift_but_a_flood_of_one_row_is(moons):
     assert (fit.inputs_indices < 40).all()
 
 
+def test_rows_that_are_equal_by_chance_all_count():
+    rng = np.random.default_rng(0)
+    X, X_new = rng.random((400, 8)) < 0.5, rng.random((300, 8)) < 0.6
+    explainer = KSDExplainer(LogisticRegression()).fit(X, X[:, 0])
+    assert explainer.goodness_of_fit(X_new, **QUICK).inputs_pvalue == 0.01
+
+
 def test_a_frame_names_its_shifted_columns_and_rows():
     X, y, X_new, y_new = split(*people(900), 600)
     explainer = KSDExplainer(HistGradientBoostingClassifier(max_iter=10)).fit(X, y)
@@ -160,6 +167,16 @@ def test_columns_that_the_model_drops_do_not_count():
         fit = explainer.fit(X, y).goodness_of_fit(X_new, **QUICK)
         assert (fit.inputs_pvalue <= 0.05) == is_rejected
         assert set(fit.columns) == set(columns)
+
+
+def test_a_category_that_the_model_would_refuse_is_found():
+    X, y, X_new, _ = split(*people(400), 300)
+    first = make_column_transformer((OneHotEncoder(), ["town"]))
+    explainer = KSDExplainer(make_pipeline(first, LogisticRegression())).fit(X, y)
+    X_new = X_new.assign(town=[*X_new["town"][:85], *["Deal"] * 15])
+    fit = explainer.goodness_of_fit(X_new, **QUICK)
+    assert fit.inputs_pvalue == 0.01
+    assert fit.inputs_indices.min() >= 85
 
 
 def test_text_with_a_new_word_or_wrong_labels():

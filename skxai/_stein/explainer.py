@@ -20,7 +20,7 @@ from .._models.links import other_classes
 from .._models.units import SCALE_OPTIONS, feature_units
 from .._results import GoodnessOfFit
 from .._utils.blocks import rows_that_fit
-from .._utils.rows import as_rows, is_dataset, n_rows, take
+from .._utils.rows import as_rows, is_dataset, n_rows, not_empty, take
 from .._utils.sklearn_private import Interval, StrOptions, fit_context, validate_params
 from .._utils.typing import Array, Estimator, Rows
 from .drift import Draws, Reference
@@ -316,14 +316,14 @@ class KSDExplainer(ExampleExplainer):
         --------
         goodness_of_fit : Whether the difference is more than chance.
         """
-        inputs, targets = self._prepare_labelled(X, y)
-        if n_rows(inputs) < 2:
+        X, targets = self._check_batch(X, y)
+        if n_rows(X) < 2:
             raise ValueError("The discrepancy needs at least two rows.")
         if statistic == "mmd":
-            return self._training_set.discrepancy(as_rows(X), targets)
+            return self._training_set.discrepancy(X, targets)
         if targets is None:
             raise ValueError('statistic="stein" needs the labels, y.')
-        return self._mean_kernel(inputs, targets)
+        return self._mean_kernel(self._model.prepare(X), targets)
 
     @validate_params(
         {
@@ -363,19 +363,20 @@ class KSDExplainer(ExampleExplainer):
         GoodnessOfFit
             The p-values, and the `top_k` rows most responsible for each.
         """
-        inputs, targets = self._prepare_labelled(X, y)
-        clean, X = self._training_set, as_rows(X)
-        if reference is not None:
-            if len(reference) != 2 or reference[1] is None:
-                raise ValueError("reference must be a pair of rows and labels, (X, y).")
-            held_out, known = self._prepare(*reference)
+        X, targets = self._check_batch(X, y)
+        if reference is None:
+            clean = self._training_set
+        elif len(reference) != 2 or reference[1] is None:
+            raise ValueError("reference must be a pair of rows and labels, (X, y).")
+        else:
+            rows, known = self._check_batch(*reference)
             assert known is not None
-            rows = as_rows(reference[0])
             clean = Reference(
-                self._model, rows, known, self._seed, self._proba_of(held_out)
+                self._model, rows, known, self._seed, self._proba_of(rows)
             )
+        # Otherwise the model is not called, so it need not accept the rows.
         needs_proba = targets is not None or reference is not None
-        proba = self._proba_of(inputs) if needs_proba else None
+        proba = self._proba_of(X) if needs_proba else None
         draws = Draws(n_permutations, self._seed + 1, bool(self.verbose))
         fields = clean.test(X, targets, proba, draws)
         labels = None if targets is None else self._model.decode(targets)
@@ -386,14 +387,17 @@ class KSDExplainer(ExampleExplainer):
         targets = self._model.encode(self.y_train_)
         return Reference(self._model, self.X_train_, targets, self._seed)
 
-    def _prepare_labelled(self, X: Rows, y: Rows) -> tuple[Rows, Array | None]:
-        inputs, targets = self._prepare(X, y)
-        if targets is None and is_dataset(inputs):
+    def _check_batch(self, X: Rows, y: Rows) -> tuple[Rows, Array | None]:
+        """Return checked raw rows, and the targets that they were given or carry."""
+        check_is_fitted(self)
+        self._check_columns(X := not_empty(as_rows(X)), reset=False)
+        if y is None and is_dataset(X):
             with suppress(ValueError):  # it may have no labels
-                targets = self._model.encode(self._model.labels_in(inputs))
-        return inputs, targets
+                y = self._model.labels_in(X)
+        return X, None if y is None else self._encode(y, X)
 
-    def _proba_of(self, inputs: Rows) -> Array:
+    def _proba_of(self, X: Rows) -> Array:
+        inputs = self._model.prepare(X)
         blocks = self._map(self._model.proba, inputs, size=2**13, title="predict")
         return np.concatenate(list(blocks), dtype=np.float64)
 
@@ -418,10 +422,7 @@ class KSDExplainer(ExampleExplainer):
             Higher is more suspect.
         """
         check_is_fitted(self)
-        proba, targets, points = (
-            self._index.proba,
-            self._index.targets,
-            self._index.points,
-        )
-        cloud = Cloud(points.z, points.norms)
-        return break_ties(other_classes(proba, targets), cloud, targets, proba.shape[1])
+        index = self._index
+        doubt = other_classes(index.proba, index.targets)
+        points = Cloud(index.points.z, index.points.norms)
+        return break_ties(doubt, points, index.targets, index.proba.shape[1])

@@ -29,6 +29,8 @@ _LEVEL_SLOPE = 0.55
 _ROWS_PER_LEAF, _EMPTY_LEAF = 32, 0.1
 # More standard deviations than any density reaches, and few enough for float32.
 _FAR = 1e6
+# Slopes are float32, unless a sentinel such as 1e30 makes them this large or small.
+_FLOAT32_DIGITS = 12
 
 
 @dataclass
@@ -157,7 +159,9 @@ def _number_slopes(
     splits = splits[axis_of[nodes.features[splits]] >= 0]
     axes, positions = np.unique(axis_of[nodes.features[splits]], return_inverse=True)
     noise = NOISE * table.spread[axes]
-    slopes = (1 / (np.sqrt(2 * np.pi) * noise[positions])).astype(np.float32)
+    slopes = 1 / (np.sqrt(2 * np.pi) * noise[positions])
+    if (np.abs(np.log10(noise)) < _FLOAT32_DIGITS).all():
+        slopes = slopes.astype(np.float32)
     shape = n_nodes, len(table.spread)
     directions = sparse.csr_array((slopes, (splits, axes[positions])), shape)
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import softmax
 from sklearn import preprocessing
+from sklearn.utils.extmath import row_norms
 
 from ..._utils.blocks import rows_that_fit, runs
 from ..._utils.rows import n_rows, take
@@ -231,7 +232,8 @@ class ChainedGradients(TableSource):
             targets = self.model.predict(inputs)
         found = slopes(targets, self.basis)
         if self._has_trees:
-            noise = np.square(NOISE / _STEEPEST * self.table.spread)
-            noise = noise if self.basis is None else noise @ np.square(self.basis)
-            found /= np.sqrt(1 + np.square(found) @ noise.astype(found.dtype))[:, None]
+            noise = NOISE / _STEEPEST * self.table.spread
+            noise = noise if self.basis is None else row_norms(self.basis.T * noise)
+            changes = row_norms(found * noise.astype(found.dtype), squared=True)
+            found /= np.sqrt(1 + changes)[:, None]
         return Gradients(self.table.encode(inputs), found, proba, targets)

@@ -22,6 +22,9 @@ PROBA_FLOOR = 0.05
 # Under the noise a booster's logits vary about as much as they are large, which
 # flattens its softmax. The temperature is this times the top class's typical lead.
 _TEMPERATURE = 1.4
+# The logarithm magnifies the falls in a forest's probability. So under the noise, the
+# mean of log p is about this much steeper than the log of the mean.
+_FOREST_GAIN = 2
 _OFFSET_ROWS, _CELLS_PER_PRODUCT = 128, 2**18
 
 
@@ -70,7 +73,11 @@ class TreeGradients:
             return Response(values, values / self._temperature, pullback)
         if scale is None:
             blurred = normalised(self._sums(leaves)).clip(0) + PROBA_FLOOR
-            return Response(self._model.respond(inputs, method), blurred, pullback)
+            return Response(
+                self._model.respond(inputs, method),
+                blurred,
+                lambda weights, basis: pullback(_FOREST_GAIN * weights, basis),
+            )
         logits = scale * per_class(self._sums(leaves)) + self._offsets
         blurred = softmax(logits / self._temperature, axis=1)
         return Response(
@@ -89,7 +96,7 @@ class TreeGradients:
             weights = weights[:, 1:] if is_logit else np.diff(weights)
         weights = weights.astype(np.float32).reshape(n, -1, n_columns)
         width = self._slopes[0].shape[1] if basis is None else basis.shape[1]
-        result = np.zeros((n, width), np.float32)
+        result = np.zeros((n, width), self._slopes[0].dtype)
         for column in np.flatnonzero(weights.any(axis=(0, 1))):
             slopes = self._slopes[column]
             if basis is not None:

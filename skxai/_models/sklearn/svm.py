@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
 from sklearn.svm import SVC, NuSVC
 
@@ -73,10 +74,10 @@ class SupportVectorGradients:
     def __init__(self, model: Model) -> None:
         self._model, svm = model, model.estimator
         self._n_classes = n = len(svm.classes_)
-        self._dual, self._vectors = (
-            dense(svm.dual_coef_),
-            Cloud.of(svm.support_vectors_),
-        )
+        vectors = svm.support_vectors_
+        if svm.kernel == "precomputed":  # which is linear in the columns that it picks
+            vectors = sparse.eye_array(svm.shape_fit_[0], format="csr")[svm.support_]
+        self._dual, self._vectors = dense(svm.dual_coef_), Cloud.of(vectors)
         self._classes = [
             slice(*ends) for ends in pairwise([0, *svm.n_support_.cumsum()])
         ]
@@ -93,7 +94,7 @@ class SupportVectorGradients:
             values = np.exp(-gamma * Cloud.of(X).distances(self._vectors))
             return values, 2 * gamma * values
         products = inner(X, self._vectors.X)
-        if svm.kernel == "linear":
+        if svm.kernel in ("linear", "precomputed"):
             return products, 1
         products = gamma * products + svm.coef0
         if svm.kernel == "sigmoid":
@@ -142,6 +143,5 @@ class SupportVectorClassifier(Model):
 
     def derivatives(self) -> SupportVectorGradients | None:
         svm = self.estimator
-        is_built_in = svm.kernel in ("linear", "poly", "rbf", "sigmoid")
-        is_known = isinstance(svm, SVC | NuSVC) and is_built_in
+        is_known = isinstance(svm, SVC | NuSVC) and not callable(svm.kernel)
         return SupportVectorGradients(self) if is_known else None

@@ -15,7 +15,7 @@ from ..._results.display import materialise
 from ..._utils.blocks import runs
 from ..._utils.dtypes import is_missing
 from ..._utils.optional import is_instance
-from ..._utils.rows import dense, is_frame, n_rows, stack, take
+from ..._utils.rows import dense, is_frame, n_rows, spaced, stack, take
 from ..._utils.scaling import have_unit_length
 from ..._utils.typing import Array, Matrix, Rows
 
@@ -25,6 +25,8 @@ _MAX_VALUES, _PICTURE_SIDE = 768, 64
 _BLOCK_ROWS, _BLOCK_IMAGES = 4096, 256
 # A dense matrix of this many columns, with so few of its cells set, is a sparse one.
 _MIN_SPARSE_COLUMNS, _MAX_DENSITY = 64, 0.1
+# Strings that recur are categories, unless they have more words and signs than this.
+_MAX_NAME_WORDS = 6
 # Chinese and Japanese have no spaces, so each character is a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|\w+|[^\w\s]")
 
@@ -70,16 +72,18 @@ class Reader:
         self._names = [str(c) for c in nw.from_native(X).columns] if is_frame(X) else []
         self._used = np.setdiff1d(np.arange(shape[1] if _is_table(X) else 0), [*unused])
         self._block = _BLOCK_ROWS if len(shape) in {1, 2} else _BLOCK_IMAGES
-        first = take(X, slice(self._block))
+        first = take(X, spaced(n_rows(X), self._block))
         self._is_matrix = _is_table(first) and _holds_numbers(first, unused)
         self._kinds = {name: _kind(x) for name, x in self._fields(first).items()}
         #: Whether the sparse columns were made before skxai saw the rows.
         self.is_vectorised = bool({"sparse", "unit"} & {*self._kinds.values()})
         self._owners = self._read(take(X, slice(1)))[1]
 
-    def __call__(self, X: Rows) -> Features:
-        blocks = runs(n_rows(X), self._block)
-        return Features.join(self._read(take(X, rows))[0] for rows in blocks)
+    def __call__(self, X: Rows, rows: Array | None = None) -> Features:
+        """Read `X`, or the `rows` at some positions."""
+        rows = np.arange(n_rows(X)) if rows is None else rows
+        blocks = (take(X, rows[run]) for run in runs(len(rows), self._block))
+        return Features.join(self._read(block)[0] for block in blocks)
 
     def column_names(self, columns: list[Array]) -> list[str]:
         """Name the raw column behind some `columns` of each part of `Features`."""
@@ -194,8 +198,9 @@ def _kind(field: Any) -> str:
     if all(map(is_number, cells)):
         return "number"
     texts = set(map(str, cells))
-    has_words = np.mean([len(_WORD.findall(text)) > 1 for text in texts]) > 0.5
-    return "text" if has_words and 2 * len(texts) > len(cells) else "category"
+    n_words = np.mean([len(_WORD.findall(text)) for text in texts])
+    is_free = 2 * len(texts) > len(cells) and n_words > 1.5
+    return "text" if is_free or n_words > _MAX_NAME_WORDS else "category"
 
 
 def _is_array(cell: Any) -> bool:

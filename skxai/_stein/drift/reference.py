@@ -11,7 +11,6 @@ from ..._models import Model
 from ..._models.compose.pipeline import unused_columns
 from ..._models.links import other_classes
 from ..._utils.blocks import runs
-from ..._utils.rows import take
 from ..._utils.typing import Array, Matrix, Rows
 from .inputs import InputsTest, Pool
 from .labels import Labelled, Probe
@@ -49,9 +48,8 @@ class Reference:
             seed,
         )
         rows = np.random.default_rng(seed).permutation(len(targets))[:_MAX_ROWS]
-        X = take(X, rows)
         self._reader = Reader(X, unused_columns(model.steps))
-        self._features, self._targets = self._reader(X), targets[rows]
+        self._features, self._targets = self._reader(X, rows), targets[rows]
         self._hashes = self._features.hashes()
         self._proba = None if proba is None else proba[rows]
         self._seen = slice(min(int(np.ceil(_SEEN_SHARE * len(rows))), _MAX_SEEN))
@@ -176,7 +174,11 @@ def _with_and_without_copies(hashes: Array, is_new: Array) -> Iterator[Array]:
         # A row that both sides hold, or one holds very often, may be a common one. It
         # is thinned only as much as the others are.
         is_rare = (own > 0) & (own <= _MAX_COPIES) & (other == 0)
-        has_copies |= (own[is_rare] - 1).sum() > 0.03 * len(rows)
+        # Rows that are equal by chance pair up across the sides as often as within.
+        is_small = own + other <= 2 * _MAX_COPIES
+        within = own[is_small] @ (own - 1)[is_small] / len(rows)
+        across = own[is_small] @ other[is_small] / other.sum()
+        has_copies |= within > 1.5 * across + 0.05
         copies = own[is_rare].mean() if is_rare.any() else 1
         quotas = np.where(is_rare, 1, np.maximum(np.rint(own / copies), 1))
         rows = rows[np.argsort(groups[rows], kind="stable")]
