@@ -25,17 +25,16 @@ from skxai import (
     RepresenterExplainer,
     TracInExplainer,
 )
-from skxai.metrics._datamodeling import mean_spearman
 
 
 def case(make, X, y, n_rows, n_queries, n_halves, n_seeds):
-    """Return a net, its rows and labels, queries, and a function that gives the LDS."""
+    """Return a net, its rows and labels, queries, and `common.lds` for its scores."""
     X, y, queries = X[:n_rows], y[:n_rows], X[5000 : 5000 + n_queries]
     net = nets.trained(make, X, y)
     halves, margins = nets.ground_truth(
         make, X, y, queries, net.predict(queries), n_halves, n_seeds
     )
-    return net, X, y, queries, lambda scores: mean_spearman(halves @ scores.T, margins)
+    return net, X, y, queries, partial(common.lds, halves, margins)
 
 
 def mlp_case(data):
@@ -64,7 +63,7 @@ def tensors(X, y):
     return TensorDataset(torch.tensor(X), torch.tensor(y))
 
 
-def kronfluence(net, X, y, queries, *, batch, dampings=(None,)):
+def kronfluence(net, X, y, queries, batch, dampings=(None,)):
     """Return its EK-FAC scores for each damping. None is its heuristic."""
     task, rows, asked = (
         Classification(),
@@ -112,46 +111,50 @@ def affine_layers(net):
     ]
 
 
-def against_kronfluence(name, make, net, X, y, queries, lds, batches):
-    copies = [nets.trained(make, X, y, seed) for seed in (1, 2)]
-    same = {"layers": affine_layers(net)}
-    times = {
-        b: common.timed(partial(kronfluence, net, X, y, queries, batch=b), 1)[0]
-        for b in batches
-    }
-    batch = min(times, key=times.get)
+def at_best_batch(run, batches):
+    """Return the fastest batch size, the best of three times with it, and a result."""
+    first = {batch: common.timed(partial(run, batch), 1)[0] for batch in batches}
+    batch = min(first, key=first.get)
+    seconds, result = common.timed(partial(run, batch), 2)
+    return batch, min(seconds, first[batch]), result
+
+
+@common.memory.cache(ignore=["net"])
+def at_each_damping(net, weights, X, y, queries):
+    """Return kronfluence's scores. They are cached by the net's `weights`."""
     dampings = (1e-8, None, 1e-5, 1e-4, 1e-3, 1e-2)
-    scores = kronfluence(net, X, y, queries, batch=batch, dampings=dampings)
-    best = int(np.argmax(list(map(lds, scores))))
-    for method, i in [
-        ("default damping", 0),
-        (f"best damping, {dampings[best] or 'heuristic'}", best),
-    ]:
-        yield {
+    scores = kronfluence(net, X, y, queries, 128, dampings)
+    return dict(zip(dampings, scores, strict=True))
+
+
+def against_kronfluence(name, make, net, X, y, queries, lds, batches):
+    peer = partial(kronfluence, net, X, y, queries)
+    batch, seconds, _ = at_best_batch(peer, batches)
+    weights = [p.detach().numpy() for p in net.module_.parameters()]
+    scores = at_each_damping(net, weights, X, y, queries)
+    best = max(scores, key=lambda damping: lds(scores[damping])[0])
+
+    def row(method, seconds, found, run=None):
+        return {
             "net": name,
-            "method": f"kronfluence, batch {batch}, {method}",
-            "s": times[batch],
-            "LDS": lds(scores[i]),
-            "peak MB": common.peak_mb(
-                partial(kronfluence, net, X, y, queries, batch=batch)
-            )
-            if i == best
-            else np.nan,
+            "method": method,
+            "s": seconds,
+            "LDS": common.with_error(*lds(found)),
+            "over kronfluence": common.with_error(*lds(found, scores[best])),
+            "peak MB": common.peak_mb(run) if run else np.nan,
         }
+
+    title = f"kronfluence, batch {batch}"
+    yield row(f"{title}, default damping", seconds, scores[1e-8])
+    method = f"{title}, best damping, {best or 'heuristic'}"
+    yield row(method, seconds, scores[best], partial(peer, batch))
     for method, options in [
-        ("same layers", same),
+        ("same layers", {"layers": affine_layers(net)}),
         ("default", {}),
-        ("three copies", {"copies": copies}),
+        ("three copies", {"copies": [nets.trained(make, X, y, s) for s in (1, 2)]}),
     ]:
         run = partial(influence, net, X, y, queries, **options)
-        seconds, found = common.timed(run)
-        yield {
-            "net": name,
-            "method": f"skxai, {method}",
-            "s": seconds,
-            "LDS": lds(found),
-            "peak MB": common.peak_mb(run),
-        }
+        yield row(f"skxai, {method}", *common.timed(run), run)
 
 
 def mlp(data):
@@ -201,14 +204,9 @@ def tracin(data):
                 .transform(queries)
             )
         )
-        theirs, expected = min(
-            (
-                common.timed(
-                    lambda: peer(batch_size=batch, **shared).influence(asked).numpy(), 1
-                )
-                for batch in (100, 250)
-            ),
-            key=lambda run: run[0],
+        _, theirs, expected = at_best_batch(
+            lambda batch: peer(batch_size=batch, **shared).influence(asked).numpy(),
+            (100, 250),
         )
         yield {
             "class": name,
@@ -238,7 +236,7 @@ def comparison(data):
         yield {
             "method": name,
             **retrieval_figures(explainer, queries),
-            "LDS": lds(explainer.transform(queries)),
+            "LDS": common.with_error(*lds(explainer.transform(queries))),
             "mislabel AUC": roc_auc_score(
                 flipped, make(misled).fit(X, noisy).mislabel_scores()
             ),
