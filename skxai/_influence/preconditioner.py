@@ -19,15 +19,17 @@ from .._utils.rows import dense
 from .._utils.scaling import divide_columns
 from .._utils.typing import Array, Matrix
 from .cholesky import inverse_factor
-from .hessian import row_blocks, transposed
+from .hessian import JITTER, row_blocks, transposed
 
 _MAX_WIDTH, _MAX_CELLS = 4096, 2**26
 # Added to the blocks' diagonal, to outweigh the rounding in their Gram matrices.
 _SHIFT = 1e-5
+# Columns whose curvatures sum to this many penalties spread few eigenvalues of P⁻¹ H.
+_WEAK_TRACE = 20
 
 
 def block_width(objective: Objective) -> int:
-    """Count the columns that keep their Gram matrix."""
+    """Count the most columns that keep their Gram matrix."""
     X, (width, n_outputs) = objective.design, objective.coef.shape
     most = min(width, _MAX_WIDTH, int(np.sqrt(_MAX_CELLS / n_outputs)))
     if most == width and not sparse.issparse(X):
@@ -36,16 +38,27 @@ def block_width(objective: Objective) -> int:
     return int(np.clip(np.sqrt(400 * X.size / X.shape[0]), 1, most))
 
 
+def _block_columns(objective: Objective, diagonal: Array) -> Array:
+    """Choose them: the last, and those with the most rows or the most curvature."""
+    X, size = objective.design, block_width(objective)
+    if sparse.issparse(X):
+        strengths = np.bincount(X.indices, None, len(diagonal)).astype(float)
+    else:
+        penalties = np.clip(objective.ridge, JITTER * diagonal, diagonal)
+        strengths = (diagonal / penalties - 1).max(axis=1)
+        weakest = np.sort(strengths).cumsum().searchsorted(_WEAK_TRACE)
+        size = min(max(len(diagonal) - weakest, 64), size)
+    strengths[-1] = np.inf
+    return np.sort(np.argsort(-strengths)[:size])
+
+
 class Preconditioner:
     """P⁻¹, for the Hessian whose whole `diagonal` is given."""
 
     def __init__(self, objective: Objective, diagonal: Array, verbose: int) -> None:
         X, curvatures = objective.design, objective.curvatures()
         width, n_outputs = diagonal.shape
-        counts = np.bincount(X.indices, None, width) if sparse.issparse(X) else None
-        counts = diagonal.sum(axis=1) if counts is None else counts.astype(float)
-        counts[-1] = np.inf
-        self._columns = np.sort(np.argsort(-counts)[: block_width(objective)])
+        self._columns = _block_columns(objective, diagonal)
         self._design, self._verbose = X, verbose
 
         # In these units, products do not overflow single precision.
@@ -106,19 +119,20 @@ class Preconditioner:
         U[self._columns] = block.swapaxes(0, 1)
         return U
 
-    def responses(self) -> Array:
-        """Return x_iᵀ P⁻¹ x_i, which is diagonal, as (rows, outputs)."""
+    def responses(self, directions: Array) -> Array:
+        """Return x_iᵀ P⁻¹ x_i, which is diagonal, times each row's direction."""
         X: Matrix = self._design
-        result = np.empty((X.shape[0], len(self._factors)))
+        result = np.zeros(directions.shape)
         whitening = transposed(self._factors * self._units).astype(np.float32)
         for rows, block in self._blocks("leverages"):
             for k, own in enumerate(whitening):
-                white = block @ own
-                result[rows, k] = paired_inner(white, white)
+                needed = np.flatnonzero(directions[rows, k])
+                white = (block if len(needed) == len(block) else block[needed]) @ own
+                result[rows][needed, k] = paired_inner(white, white)
         if len(self._means):
             last, weighted = dense(X[:, [-1]]), self._means * self._inverse
             result += (X.power(2) if sparse.issparse(X) else X**2) @ self._inverse
             result += last * (
                 last * (weighted * self._means).sum(0) - X @ (2 * weighted)
             )
-        return result
+        return result * directions

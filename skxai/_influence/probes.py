@@ -27,7 +27,8 @@ from .hessian import JITTER, InverseHessian, Removal, apply
 from .iterative import SolverOptions
 from .products import Operator, ProductSolver
 
-MIN_PROBES = 32
+MIN_PROBES = 16
+_LEAST_ENTRY = 0.1
 # Below this curvature, the squares of a row's noise underflow in single precision.
 _FLAT = 1e-30
 # The relative error to leave in the scores of all but a few rows, and the most
@@ -97,6 +98,8 @@ class Iterative(InverseHessian):
             targets = objective.labels.argmax(axis=1)
             self._direction = log_odds_gradient(objective.outputs, targets)
             self._curvature = curvatures[np.arange(len(targets)), targets]
+        #: The control follows only its large entries, each of which has a cost.
+        self._control = self._direction * (np.abs(self._direction) > _LEAST_ENTRY)
         self._n_probes, self._sums = 0, [np.zeros(())] * 4
 
     def solve(self, V: Array) -> Array:
@@ -130,16 +133,19 @@ class Iterative(InverseHessian):
         operator = self._solver.operator(self._probe_options.tol / 10)
         rng = np.random.default_rng([self._seed, batch.start + self._n_probes])
         noise, V = self._draw(operator, rng, batch.stop - batch.start)
+        V = operator.centred(V)
         moves, predicted = (
             apply(operator.objective.design, U)
-            for U in (operator.solve(V, self._probe_options), operator.precondition(V))
+            for U in (
+                operator.solve(V, self._probe_options),
+                operator.preconditioner(V),
+            )
         )
-        direction = self._direction.astype(V.dtype)
         along, control = (
-            np.einsum("nk,nkm->nm", direction, a) for a in (moves, predicted)
+            np.einsum("nk,nkm->nm", direction.astype(V.dtype), a)
+            for direction, a in [(self._direction, moves), (self._control, predicted)]
         )
-        is_label = direction == 1
-        left = noise[is_label] - self._curvature[:, None] * along
+        left = noise[self._direction == 1] - self._curvature[:, None] * along
         return [
             np.einsum("nkm,nm->nk", moves, along),
             np.einsum("nkm,nm->nk", moves, control),
@@ -156,9 +162,9 @@ class Iterative(InverseHessian):
 
     @cached_property
     def _control_mean(self) -> Array:
-        """x_iᵀ P⁻¹ x_i, times the direction of the row's residual."""
+        """x_iᵀ P⁻¹ x_i, times the control's direction."""
         operator = self._solver.double
-        mean = operator.preconditioner.responses() * self._direction
+        mean = operator.preconditioner.responses(self._control)
         return operator.centred(mean[:, :, None])[:, :, 0]
 
     def _estimate(self) -> tuple[Array, Array, float]:
@@ -205,7 +211,7 @@ class Iterative(InverseHessian):
         if exact and not (exact.is_slow and is_fine):
             return exact.make()
         twin = copy(self)
-        twin._add_probes(min(self._needed(error), most))
+        twin._add_probes(int(np.clip(self._needed(error), 2 * MIN_PROBES, most)))
         if exact and exact.solves_faster:
             twin._direct = exact.make()
             twin.max_columns = twin._direct.max_columns
