@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from joblib import Memory
 from joblib.externals import loky
+from scipy import sparse
 from tqdm import tqdm
 
 from skxai._utils.pickling import Parcel
@@ -100,6 +101,15 @@ def sms_spam(data):
 def adult(data):
     """Return the raw census frame and the income labels."""
     return _shuffled_table(data / "adult.csv.gz", "income")
+
+
+def sparse_rows(n, d):
+    """Return rows of 20 words each, some far more common than others, and labels."""
+    rng = np.random.default_rng(1)
+    words = (d * rng.random(20 * n) ** 3).astype(np.int32)
+    rows = np.arange(n, dtype=np.int32).repeat(20)
+    X = sparse.csr_matrix((np.full(20 * n, 0.2), (rows, words)), (n, d))
+    return X, (X @ rng.normal(size=d) > rng.normal(0, 0.3, n)).astype(int)
 
 
 def flip_labels(y, share=0.1):

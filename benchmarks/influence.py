@@ -17,14 +17,18 @@ from scipy.special import expit
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_digits, make_classification
 from sklearn.ensemble import (
     GradientBoostingClassifier,
     HistGradientBoostingClassifier,
     RandomForestClassifier,
     VotingClassifier,
 )
-from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+from sklearn.feature_extraction.text import (
+    CountVectorizer,
+    TfidfTransformer,
+    TfidfVectorizer,
+)
 from sklearn.linear_model import HuberRegressor, Lasso, LogisticRegression, Ridge
 from sklearn.model_selection import (
     PredefinedSplit,
@@ -102,6 +106,8 @@ def accuracy(data):
             sms(data, CountVectorizer(max_features=1000)),
             5000,
         ),
+        ("SMS, TF-IDF, logistic", logistic(), sms(data, TfidfVectorizer()), 5000),
+        ("TF-IDF, 6 classes", logistic(), topics(3010, 20_000, 6, 60), 3000),
         ("MNIST, multinomial", logistic(0.1), (digits, digit), 5000),
         (
             "MNIST 1 and 7, hinge",
@@ -126,7 +132,7 @@ def accuracy(data):
                 .transform(queries, truth)
                 for method, leverage in [("skxai", True), ("classic formula", False)]
             }
-            if target == "loss":
+            if target == "loss" and X.shape[1] <= 1000:
                 peer = InfluenceFunctions().fit(model, to_dense(X), y)
                 scores["pyinfluence"] = peer.explain(to_dense(queries), truth)
             # Chosen by the classic formula, so that the choice does not favour skxai.
@@ -237,7 +243,7 @@ def wrapped(data):
 
 
 def speed(data):
-    """fit and transform for 100 queries, against pyinfluence"""
+    """fit and transform for 100 queries, against pyinfluence with as many repeats"""
     for name, (X, y) in [
         ("small, 500 x 20", make_classification(600, 20, random_state=0)),
         ("Spambase, 4,501 x 57", spambase(data)),
@@ -250,8 +256,7 @@ def speed(data):
         repeats = 30 if X.shape[0] * X.shape[1] < 1e6 else 3 if X.shape[1] < 2000 else 1
         for model in logistic().fit(X, y), Ridge(tol=1e-8).fit(X, y):
             ours, _ = common.timed(
-                lambda: InfluenceExplainer(model).fit(X, y).transform(queries),
-                max(repeats, 3),
+                lambda: InfluenceExplainer(model).fit(X, y).transform(queries), repeats
             )
             rows, asked = to_dense(X), to_dense(queries)  # it takes no sparse input
             theirs, _ = common.timed(
@@ -267,6 +272,94 @@ def speed(data):
                 "pyinfluence s": theirs,
                 "ratio": theirs / ours,
             }
+
+
+def topics(n, width, n_classes, length):
+    """Return TF-IDF of made-up articles, whose words follow Zipf's law.
+
+    15% of an article's words are those of a topic, which is mostly its class.
+    """
+    rng = np.random.default_rng(0)
+    y = rng.integers(n_classes, size=n)
+    lengths = np.maximum(5, rng.lognormal(np.log(length) - 0.3, 0.8, n))
+    rows = np.arange(n).repeat(lengths.astype(int))
+    ranks = (3 * (width / 3 + 1) ** rng.random(len(rows)) - 3).astype(int)
+    is_own = rng.random(len(rows)) < 0.6
+    topic = np.where(is_own, y[rows], rng.integers(n_classes, size=n)[rows])
+    vocabularies = np.array([rng.permutation(width) for _ in range(n_classes)])
+    words = np.where(rng.random(len(rows)) < 0.15, vocabularies[topic, ranks], ranks)
+    counts = sparse.csr_matrix((np.ones(len(rows)), (rows, words)), (n, width))
+    return TfidfTransformer().fit_transform(counts), y
+
+
+def clusters(n, width, n_classes):
+    rng, y = np.random.default_rng(0), np.arange(n) % n_classes
+    return rng.normal(size=(n_classes, width))[y] + rng.normal(size=(n, width)), y
+
+
+def costs(name, model, X, y, n_queries, repeats=1):
+    """Time training, `fit` and `explain` once each, or take the best of `repeats`."""
+    training, _ = common.timed(lambda: model.fit(X, y), repeats)
+    fit, explain = np.inf, np.inf
+    for _ in range(repeats):
+        explainer = InfluenceExplainer(model)
+        fit = min(fit, common.timed(lambda: explainer.fit(X, y), 1)[0])
+        explain = min(
+            explain, common.timed(lambda: explainer.explain(X[:n_queries]), 1)[0]
+        )
+    return {
+        "data": name,
+        "queries": n_queries,
+        "training s": training,
+        "fit s": fit,
+        "explain s": explain,
+        "times training": (fit + explain) / training,
+    }
+
+
+def many_words(data):
+    """Logistic regression on TF-IDF with many classes"""
+    for n, width, n_classes, length, C in [
+        (11_000, 50_000, 20, 160, 1),
+        (11_000, 50_000, 20, 160, 10),
+        (20_000, 30_000, 8, 40, 1),
+    ]:
+        name = f"{n:,} x {width:,}, {n_classes} classes, C={C}"
+        model = LogisticRegression(C=C, max_iter=1000)
+        yield costs(name, model, *topics(n, width, n_classes, length), 10)
+
+
+def many_queries(data):
+    """Binary logistic regression on sparse rows, best of two"""
+    for name, (X, y) in [
+        ("15,000 x 20,000, 20 words a row", common.sparse_rows(15_000, 20_000)),
+        ("TF-IDF, 15,000 x 20,000", topics(15_000, 20_000, 2, 30)),
+        ("SMS, TF-IDF", sms(data, TfidfVectorizer())),
+    ]:
+        yield costs(name, logistic(), X, y, 2000, repeats=2)
+
+
+def many_classes(data):
+    """Logistic regression on dense rows with many classes, and its peak memory"""
+    for n, width, n_classes in (5000, 32, 500), (20_000, 50, 100):
+        X, y = clusters(n, width, n_classes)
+        model = LogisticRegression(max_iter=1000)
+        row = costs(f"{n:,} x {width}, {n_classes} classes", model, X, y, 10)
+        explainer = InfluenceExplainer(model)
+        yield row | {"MB": common.peak_mb(lambda: explainer.fit(X, y).explain(X[:10]))}
+
+
+def hinges(data):
+    """Models with a hinge, whose rows near the margin are refitted, best of two"""
+    linear = LinearSVC(loss="hinge", tol=1e-6, max_iter=10**6, random_state=0)
+    X, y = spambase(data)
+    for name, model, rows in [
+        ("Spambase, linear", clone(linear).set_params(C=0.1), (X[:4000], y[:4000])),
+        ("Spambase, RBF SVC", SVC(), (X[:4000], y[:4000])),
+        ("SMS, TF-IDF, linear", linear, sms(data, TfidfVectorizer())),
+        ("digits, RBF SVC", SVC(), load_digits(return_X_y=True)),
+    ]:
+        yield costs(name, model, *rows, 100, repeats=2)
 
 
 def boostin(X, y, queries, labels):
@@ -322,4 +415,5 @@ def trees(data):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="pyinfluence")
-    common.main(accuracy, wrapped, speed, trees)
+    shapes = many_words, many_queries, many_classes, hinges
+    common.main(accuracy, wrapped, speed, *shapes, trees)

@@ -12,12 +12,12 @@ import pandas as pd
 import torch
 from apricot import FacilityLocationSelection
 from captum.influence import TracInCP
-from common import main, peak_mb, timed
+from common import main, peak_mb, sparse_rows, timed
 from distributed import Client, LocalCluster
 from lime_images import lime_maps
 from nets import CNN
 from pyinfluence import InfluenceFunctions
-from scipy import ndimage, sparse
+from scipy import ndimage
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
@@ -52,11 +52,7 @@ def dense_case(n, d, model=None):
 
 
 def sparse_case(n, d):
-    rng = np.random.default_rng(1)
-    words = (d * rng.random(20 * n) ** 3).astype(np.int32)
-    rows = np.arange(n, dtype=np.int32).repeat(20)
-    X = sparse.csr_matrix((np.full(20 * n, 0.2), (rows, words)), (n, d))
-    y = (X @ rng.normal(size=d) > rng.normal(0, 0.3, n)).astype(int)
+    X, y = sparse_rows(n, d)
     return X, y, LogisticRegression(solver="newton-cg", tol=1e-8).fit(X, y)
 
 

@@ -1,7 +1,9 @@
 """The fast paths of influence for convex models, against exact solves and refits."""
 
+import gc
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -145,6 +147,16 @@ def test_many_rows_and_classes_need_no_matrix_for_each_row():
         return clone(model).fit(np.delete(X, row, axis=0), np.delete(y, row))
 
     assert refits.relative_error(explainer, X[:2], refit, n_rows=2) < 0.05
+
+
+def test_a_dropped_explainer_frees_its_rows_at_once():
+    explainer = InfluenceExplainer(logistic()).fit(*clusters(30, 3, 2))
+    design = weakref.ref(explainer._engine.convex.objectives[0].design)
+    gc.disable()
+    del explainer
+    is_freed = design() is None
+    gc.enable()
+    assert is_freed
 
 
 def test_the_loss_among_many_classes():

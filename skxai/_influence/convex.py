@@ -69,7 +69,7 @@ class ConvexEngine(Engine):
         if convex.link != "votes" and (
             model.is_classifier or not isinstance(self._loss, Squared)
         ):
-            self.own_loss = Measure(f"{model.name} loss", self._loss_of)
+            self.own_loss = Measure(f"{model.name} loss", convex.training_loss)
         self._check_fit()
         self.caveats = convex.caveats
         if any(part.is_smoothed for part in self._rough):
@@ -259,10 +259,6 @@ class ConvexEngine(Engine):
             for x, part in zip(features, self._parts, strict=True)
         ]
         return zip(rows, np.hstack(moves).transpose(2, 0, 1), strict=True)
-
-    def _loss_of(self, responses: Array, targets: Array) -> Array:
-        outputs = np.log(responses) if self.convex.link == "exp" else responses
-        return self._loss.value(outputs, self.convex.labels(targets)).sum(axis=1)
 
     def optima(self) -> list[Optimum]:
         """Return each objective at its fit, from where Newton steps can go on."""

@@ -37,13 +37,26 @@ def solve_iteratively(
     """
     xp, is_lissa = namespace(V), options.solver == "lissa"
     step = 1 / _largest_eigenvalue(product, precondition, V[:, :1]) if is_lissa else 0
-    solution, residual = xp.zeros_like(V), xp.asarray(V, copy=True)
+    result, residual = xp.zeros_like(V), xp.asarray(V, copy=True)
+    solution, columns = result, np.arange(V.shape[1])
     direction = precondition(residual)
     norms = initial = _dots(residual, direction)
     for iteration in range(options.max_iter + 1):
         is_active = ~(norms <= options.tol**2 * initial)
-        if not is_active.any():
-            return solution
+        # Columns that are done stand still, until dropping them is worth a copy.
+        if 3 * is_active.sum() <= 2 * len(columns):
+            if solution is not result:
+                result[:, columns] = solution
+            if not is_active.any():
+                return result
+            kept = np.flatnonzero(is_active)
+            columns, norms, initial, is_active = (
+                a[kept] for a in (columns, norms, initial, is_active)
+            )
+            solution, direction, residual = (
+                xp.take(a, beside(a, kept), axis=1)
+                for a in (solution, direction, residual)
+            )
         if iteration == options.max_iter or not np.isfinite(norms).all():
             break
         # LiSSA sums the Neumann series: a fixed step along the residual.

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from .._models.objective import Objective
 from .._utils.blocks import join_blocks, runs
-from .._utils.typing import Array
+from .._utils.typing import Array, Matrix
 from .hessian import apply
 from .iterative import Product, SolverOptions, solve_iteratively
 from .preconditioner import Preconditioner
@@ -46,13 +46,18 @@ class Operator:
         )
 
     @cached_property
-    def _curved(self) -> Objective:
-        return self.objective.curved_rows()
+    def _scaled(self) -> Matrix:
+        """L X for one output, without the rows that add nothing to H."""
+        roots = self.objective.root[:, 0, 0]
+        return sparse.diags_array(roots).tocsr()[roots != 0] @ self.objective.design
 
     def times(self, V: Array) -> Array:
         """Return H V."""
-        design = self._curved.design
-        product = apply(design.T, self._curved.curve(apply(design, V)))
+        design = self.objective.design
+        if V.shape[1] == 1 and sparse.issparse(design):
+            product = apply(self._scaled.T, apply(self._scaled, V))
+        else:
+            product = apply(design.T, self.objective.curve(apply(design, V)))
         product += self.ridge[:, :, None] * V
         if not self.is_centred and self.gauge.any():
             product += self.gauge[:, None, None] * V.sum(axis=1, keepdims=True)

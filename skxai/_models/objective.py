@@ -146,14 +146,6 @@ class Objective:
             setattr(twin, name, getattr(self, name).astype(np.float32))
         return twin
 
-    def curved_rows(self) -> "Objective":
-        """Return a copy for `design` and `curve`, without the rows that H omits."""
-        if self.proba is not None or np.mean(self.root != 0) > 0.8:
-            return self
-        twin, rows = copy(self), np.flatnonzero(self.root)
-        twin.design, twin.root = self.design[rows], self.root[rows]
-        return twin
-
     def gradient(self) -> Array:
         """Return the objective's gradient, which is zero if the fit converged."""
         return (self.design.T @ self.residuals + self.pull) * np.isfinite(self.ridge)
@@ -218,6 +210,11 @@ class ConvexModel:
     def labels(self, targets: Array) -> Array:
         """Return the label that `targets` gives each output."""
         return targets[:, None] if self.codes is None else self.codes[targets]
+
+    def training_loss(self, responses: Array, targets: Array) -> Array:
+        """Return each row's loss, given its predictions or decision values."""
+        outputs = np.log(responses) if self.link == "exp" else responses
+        return self.objectives[0].loss.value(outputs, self.labels(targets)).sum(axis=1)
 
     def respond(self, outputs: Array, method: str) -> Array:
         """Return the columns that the estimator's `method` gives at these outputs."""
