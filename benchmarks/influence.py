@@ -30,9 +30,11 @@ from sklearn.feature_extraction.text import (
     TfidfVectorizer,
 )
 from sklearn.linear_model import HuberRegressor, Lasso, LogisticRegression, Ridge
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import (
     PredefinedSplit,
     TunedThresholdClassifierCV,
+    cross_val_predict,
 )
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import (
@@ -362,6 +364,33 @@ def hinges(data):
         yield costs(name, model, *rows, 100, repeats=2)
 
 
+def left_out(data):
+    """Left-out outputs for 10% of flipped labels, against five-fold predictions"""
+    digits, digit = common.mnist(data)
+    for name, C, (X, y) in [
+        ("SMS, TF-IDF", 1, sms(data, TfidfVectorizer())),
+        ("SMS, TF-IDF", 10, sms(data, TfidfVectorizer())),
+        ("MNIST", 0.1, (digits[:5000], digit[:5000])),
+    ]:
+        flipped, y = common.flip_labels(y)
+        model = LogisticRegression(C=C, max_iter=1000).fit(X, y)
+        ours, scores = common.timed(
+            lambda: InfluenceExplainer(model).fit(X, y).mislabel_scores(), 2
+        )
+        theirs, proba = common.timed(
+            lambda: cross_val_predict(model, X, y, method="predict_proba"), 2
+        )
+        yield {
+            "data": name,
+            "C": C,
+            "skxai AUC": roc_auc_score(flipped, scores),
+            "five-fold AUC": roc_auc_score(flipped, -proba[np.arange(len(y)), y]),
+            "skxai s": ours,
+            "five-fold s": theirs,
+            "ratio": theirs / ours,
+        }
+
+
 def boostin(X, y, queries, labels):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "exchange.npz")
@@ -415,5 +444,5 @@ def trees(data):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="pyinfluence")
-    shapes = many_words, many_queries, many_classes, hinges
+    shapes = many_words, many_queries, many_classes, hinges, left_out
     common.main(accuracy, wrapped, speed, *shapes, trees)

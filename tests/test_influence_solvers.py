@@ -125,7 +125,7 @@ def test_a_slow_factor_waits_for_the_first_query(monkeypatch):
         suspicion = explainer.mislabel_scores()
         with pytest.warns(UserWarning, match="not those it was trained on"):
             InfluenceExplainer(model).fit(X[:1400], y[:1400])
-    assert error(suspicion, exact.mislabel_scores()) < 0.1
+    assert error(suspicion, exact.mislabel_scores()) < 0.06
     assert_allclose(explainer.transform(X[:3]), exact.transform(X[:3]), atol=1e-9)
     assert_array_equal(explainer.mislabel_scores(), suspicion)
     assert_array_equal(

@@ -220,8 +220,10 @@ class Iterative(InverseHessian):
     def removal(self, residuals: Array, drift: Array) -> Removal:
         if not self._n_probes:
             self._add_probes(MIN_PROBES)
-            if not self._exact:
-                self._add_probes(min(self._needed(_ROUGH[0]), _ROUGH[1]))
+            error, most = _ROUGH
+            if self._exact:  # and then a probe takes some 8 iterations
+                most = min(most, MIN_PROBES * self._exact.max_iter // 8)
+            self._add_probes(min(self._needed(error), most))
         sizes = residuals[self._direction == 1]
         classic = self._response * sizes[:, None] + drift
         step = classic / self._remainder[:, None]
