@@ -66,10 +66,11 @@ class InfluenceExplainer(DecidingExplainer):
     solver : {"auto", "exact", "cg", "lissa", "kfac"}, default="auto"
         How to invert the Hessian, or a net's Gauss-Newton matrix. ``"exact"``
         factorises it, or its dual if that is smaller. Conjugate gradients and LiSSA
-        need only products with it, and estimate leverages from 64 random probes.
+        need only products with it, and estimate leverages from random probes.
         ``"kfac"`` gives each layer of a net two Kronecker factors. ``"auto"`` is
-        exact up to a matrix of size 10,000 and then ``"cg"``, or for a net exact up
-        to 2,000 parameters and then ``"kfac"``.
+        ``"cg"`` above a matrix of size 10,000. Below that, a slow factorisation waits
+        for the first query, or is left out if probes give the scores to 0.4%. For a
+        net it is exact up to 2,000 parameters and then ``"kfac"``.
     damping : float or "auto", default="auto"
         Added to the curvature's diagonal, as a multiple of its mean. Under
         ``"kfac"`` it applies to the inputs' factor, and 100 times over to the other.

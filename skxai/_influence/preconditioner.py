@@ -46,7 +46,7 @@ def _block_columns(objective: Objective, diagonal: Array) -> Array:
     else:
         penalties = np.clip(objective.ridge, JITTER * diagonal, diagonal)
         strengths = (diagonal / penalties - 1).max(axis=1)
-        weakest = np.sort(strengths).cumsum().searchsorted(_WEAK_TRACE)
+        weakest = int(np.sort(strengths).cumsum().searchsorted(_WEAK_TRACE))
         size = min(max(len(diagonal) - weakest, 64), size)
     strengths[-1] = np.inf
     return np.sort(np.argsort(-strengths)[:size])
