@@ -79,7 +79,13 @@ def _auto_units(
 
 def _tree_units(features: Matrix, inputs: Rows, shares_unit: bool) -> Array:
     """Correct a tree's features: its inputs over their typical differences."""
-    raw = TableEmbedding(inputs).encode(inputs)
+    raw = inputs
+    # Reading the table again would be a third of a booster's fit, so it is spared a
+    # plain array, and a narrow table with categories or gaps, which is no embedding.
+    is_plain = type(raw) is np.ndarray and raw.dtype == float and np.isfinite(raw).all()
+    is_table = raw.shape[1] < min(features.shape[1], 2 * _MIN_PIXELS)
+    if shares_unit or len(raw.shape) > 2 or not (is_plain or is_table):
+        raw = TableEmbedding(inputs).encode(inputs)
     if raw.shape == features.shape and (shares_unit or surely_share_a_unit(raw)):
         units, before = (dense(abs(X).max(axis=0)).ravel() for X in (features, raw))
         units = units / np.where(before > 0, before, 1)
