@@ -21,6 +21,7 @@ from skxai import (
     GraphInfluenceSelector,
     InfluenceExplainer,
     KSDExplainer,
+    LimeTabularExplainer,
     PrototypeSelector,
 )
 
@@ -229,3 +230,14 @@ def test_a_selectors_table_counts_the_rows_nearest_to_each_pick(Selector):
     assert_array_equal(table["share_raw"], frame["share"][table["row"]])
     assert_array_equal(table["row_label"], pd.Series(y, frame.index)[table["row"]])
     assert any(f"{picks['n_rows'][0]} row" in t for t in written(selector.plot()))
+
+
+def test_other_fonts_supply_missing_characters():
+    # Of matplotlib's own fonts only STIX has it, and a missing glyph would warn.
+    X, y = blobs()
+    frame = pd.DataFrame(X).add_prefix("⌖")
+    model = LogisticRegression().fit(frame, np.array(["⌖a", "⌖b", "⌖c"])[y])
+    lime = LimeTabularExplainer(model, n_samples=100).fit(frame).explain(frame[:1])
+    examples = PrototypeSelector(3).fit(frame, model.predict(frame))
+    for ax in lime.plot(), lime.plot(kind="summary"), examples.plot():
+        assert any("⌖" in text for text in [*written(ax), ax.get_xlabel()])

@@ -9,6 +9,7 @@ from .._utils.optional import require
 from .._utils.typing import Array
 from .display import cell, named
 from .drawing import FONT_SIZE, NEUTRAL, OPPOSES, SUPPORTS, axes, write
+from .fonts import with_fallback_fonts
 
 _REMAINDER = "unexplained"
 
@@ -123,7 +124,7 @@ def draw_bars(groups: Sequence[Bars], labels: Array, units: str, ax: Any) -> Any
         _draw_group(ax, top, top + 1, group, 0)
         top += 1 + len(group.names)
     _add_legend(ax, legend)
-    return ax
+    return with_fallback_fonts(ax)
 
 
 def draw_waterfalls(groups: Sequence[Bars], labels: Array, units: str, ax: Any) -> Any:
@@ -159,7 +160,7 @@ def draw_waterfalls(groups: Sequence[Bars], labels: Array, units: str, ax: Any) 
             ax.get_yticklabels()[lines[end]].set_weight("bold")
         top = lines[-1] + 1
     _add_legend(ax, legend)
-    return ax
+    return with_fallback_fonts(ax)
 
 
 def _number(value: float, digits: int, sign: str = "") -> str:
@@ -194,7 +195,7 @@ def draw_summary(
     bar = ax.figure.colorbar(dots, ax=ax, aspect=25, pad=0.02)
     bar.set_ticks([0, 1], labels=["low", "high"], size=FONT_SIZE)
     bar.set_label("value (grey: other)", size=FONT_SIZE)
-    return ax
+    return with_fallback_fonts(ax)
 
 
 def _name_levels(ax: Any, line: int, values: Array, column: Array) -> None:

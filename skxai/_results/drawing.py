@@ -10,6 +10,7 @@ from .._utils.optional import require
 from .._utils.typing import Array, Rows
 from . import display
 from .display import cell, length, wrapped
+from .fonts import with_fallback_fonts
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 SUPPORTS, OPPOSES, NEUTRAL = "#0072B2", "#D55E00", "#333333"
@@ -113,7 +114,7 @@ def draw(
             title += ": those that matter most" * is_ranked
     # Wrapping looks for mathematics even under parse_math=False.
     ax.set_title(title.strip().replace("$", r"\$"), size=FONT_SIZE + 1, wrap=True)
-    return ax
+    return with_fallback_fonts(ax)
 
 
 def _table(parts: Sequence[Rows], view: View) -> dict[str, list[Any]]:

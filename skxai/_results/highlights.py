@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from html import escape
 from itertools import groupby
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._utils.optional import require
 from .drawing import FONT_SIZE, OPPOSES, SUPPORTS, axes
+from .fonts import fallback_families
 from .markup import NO_MATH, html_text
 
 # Black and white text both stay readable on the strongest tint.
@@ -75,18 +75,9 @@ class _Fonts:
 
     def __init__(self, characters: set[str]) -> None:
         manager = require("matplotlib.font_manager", extra="plot")
-        default = manager.FontProperties()
-        self.families = list(default.get_family())
-        self._missing = {c for c in characters if c.isprintable()}
-        self._remove_those_in(manager.get_font(manager.findfont(default)))
-        for entry in manager.fontManager.ttflist:
-            # The font of last resort has a box for every character.
-            is_plain = entry.weight == 400 and entry.style == entry.stretch == "normal"
-            if not self._missing or not is_plain or "Resort" in entry.name:
-                continue
-            with suppress(OSError):  # the list of fonts is a cache
-                if self._remove_those_in(manager.get_font(entry.fname)):
-                    self.families.append(entry.name)
+        self.families, self._missing = fallback_families(
+            characters, manager.FontProperties()
+        )
         font = manager.FontProperties(family=self.families, size=_SIZE * _HINTING)
         measure = require("matplotlib.textpath", extra="plot").text_to_path
         #: The width of some text, in points. Spaces at its ends count too.
@@ -96,11 +87,6 @@ class _Fonts:
                 - measure.get_text_width_height_descent("||", font, False)[0]
             )
         )
-
-    def _remove_those_in(self, font: Any) -> bool:
-        found = {c for c in self._missing if font.get_char_index(ord(c))}
-        self._missing -= found
-        return bool(found)
 
     @property
     def are_complete(self) -> bool:
