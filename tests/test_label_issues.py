@@ -26,6 +26,7 @@ from sklearn.ensemble import (
     VotingClassifier,
 )
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+from sklearn.feature_selection import SelectKBest
 from sklearn.model_selection import KFold, ShuffleSplit, cross_val_predict
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
@@ -154,7 +155,9 @@ def test_a_step_that_saw_the_labels_is_trained_again():
     check(find(make_pipeline(LinearDiscriminantAnalysis(), logistic()), X, y), y, truth)
 
 
-@pytest.mark.parametrize("steps", [[], [LinearDiscriminantAnalysis()]])
+@pytest.mark.parametrize(
+    "steps", [[], [LinearDiscriminantAnalysis()], [SelectKBest(k=4)]]
+)
 def test_refits_are_those_of_cross_val_predict(steps):
     X, truth = clusters()
     y, folds = flipped(truth), KFold(4, shuffle=True, random_state=0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import RandomState
 from sklearn.base import BaseEstimator, TransformerMixin, clone
-from sklearn.feature_selection import SelectFromModel
+from sklearn.feature_selection import SelectorMixin, VarianceThreshold
 from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
@@ -36,11 +36,11 @@ def is_cross_fitted(step: Estimator) -> bool:
 def is_supervised(step: Estimator) -> bool:
     """Tell whether a step's values carry the labels of the rows that fitted it."""
     return any(
-        isinstance(part, SelectFromModel) or get_tags(part).target_tags.required
+        isinstance(part, SelectorMixin) or get_tags(part).target_tags.required
         for part in nested(step)
         if isinstance(part, TransformerMixin)
         and isinstance(part, BaseEstimator)
-        and not is_cross_fitted(part)
+        and not (is_cross_fitted(part) or isinstance(part, VarianceThreshold))
     )
 
 
