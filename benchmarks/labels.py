@@ -20,7 +20,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import OrdinalEncoder, scale
+from sklearn.preprocessing import scale
 from xgboost import XGBClassifier
 
 from skxai import InfluenceExplainer
@@ -126,6 +126,8 @@ def speed(data):
     for name, (X, truth) in data_sets(data, SMALL).items():
         y = common.flip_labels(truth)[1]
         for kind, model in MODELS.items():
+            if kind in ("boosted", "net") and name not in ("Spambase", "Adult"):
+                continue  # both sides train these again, which takes minutes
             fitted = common.memory.cache(trained)(model, X, y)
             ours, found = common.timed(lambda: skxai_issues(fitted, X, y))
             theirs, _ = common.timed(lambda: cleanlab_issues(model, X, y))
@@ -139,26 +141,11 @@ def speed(data):
             }
 
 
-def census(data):
-    X, y = common.adult(data)
-    words = X.select_dtypes(exclude="number").columns
-    X[words] = OrdinalEncoder(encoded_missing_value=-1).fit_transform(X[words])
-    return scale(X.to_numpy(float)), (y == ">50K").astype(int)
-
-
 def ranking_cases(data):
     """Yield a data set's name, an unfitted model, and the rows and their labels."""
     spam, is_spam = common.spambase(data)
     texts, kinds = common.sms_spam(data)
     digits, digit = common.mnist(data)
-    tables = {
-        "Spambase": (scale(spam)[:N_ROWS], is_spam[:N_ROWS]),
-        "Adult": tuple(part[:N_ROWS] for part in census(data)),
-        "MNIST, 16 components": (
-            PCA(16, random_state=0).fit_transform(digits[:N_ROWS].astype(float)),
-            digit[:N_ROWS],
-        ),
-    }
     linear = LogisticRegression(max_iter=1000)
     for name, words in [
         ("SMS, TF-IDF", TfidfVectorizer()),
@@ -171,16 +158,16 @@ def ranking_cases(data):
         digits[:N_ROWS],
         digit[:N_ROWS],
     )
-    for name, (X, y) in tables.items():
-        for model in (
-            linear,
-            RandomForestClassifier(random_state=0),
-            HistGradientBoostingClassifier(random_state=0),
-            XGBClassifier(),
-            LGBMClassifier(verbose=-1),
-            CatBoostClassifier(100, logging_level="Silent", allow_writing_files=False),
-        ):
-            yield name, model, X, y
+    yield "Adult", linear, *data_sets(data, N_ROWS)["Adult"]
+    for model in (
+        linear,
+        RandomForestClassifier(random_state=0),
+        HistGradientBoostingClassifier(random_state=0),
+        XGBClassifier(),
+        LGBMClassifier(verbose=-1),
+        CatBoostClassifier(100, logging_level="Silent", allow_writing_files=False),
+    ):
+        yield "Spambase", model, scale(spam)[:N_ROWS], is_spam[:N_ROWS]
 
 
 def ranking(data):
