@@ -1,4 +1,4 @@
-"""How the cost of each call grows with ten times the rows, columns, classes and more."""
+"""How the cost of each call grows with ten times the rows, columns or classes."""
 
 import warnings
 from functools import cache

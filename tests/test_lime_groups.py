@@ -150,3 +150,9 @@ def test_errors_name_the_cause(groups, message):
         LimeTabularExplainer(linear(np.ones(7)), feature_groups=groups).fit(
             dummies()[0]
         )
+
+
+def test_a_number_that_is_also_a_label_is_ambiguous():
+    X = pd.DataFrame(np.eye(4), columns=[1, 2, 3, 4])
+    with pytest.raises(ValueError, match="both a position and another column's label"):
+        LimeTabularExplainer(lambda X: X[1], feature_groups=[[1, 2]]).fit(X)

@@ -28,6 +28,7 @@ from sklearn.multioutput import MultiOutputClassifier
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.tree import DecisionTreeClassifier
 
 import skxai
 from skxai import LimeTextExplainer
@@ -228,6 +229,20 @@ def test_a_passages_words_share_its_effect_until_the_budget_reaches_them():
     assert_close(*(x.reshape(30, 10).sum(axis=1) for x in (found, own)), 1e-6)
 
 
+@pytest.mark.parametrize("last", [logistic(), DecisionTreeClassifier(random_state=0)])
+def test_unknown_last_words_are_no_truncation(last):
+    model = make_pipeline(CountVectorizer(ngram_range=(1, 2)), last)
+    model.fit(["not good", "very good", "good", "not bad", "bad"], [0, 1, 1, 1, 0])
+    text = "we all sat down and thought it was not good at any point said Ann"
+    assert explain(model, [text + " to a friend of hers"]).passage_length[0].all()
+
+
+def test_a_kernel_that_leaves_one_sample_claims_no_fit():
+    why = explain(LINEAR, QUERIES[:1], kernel_width=1e-3)
+    assert np.isinf(why.std_error[0]).all()
+    assert why.r2[0] == 0
+
+
 def test_words_beyond_a_models_truncation_get_nothing():
     def model(batch):
         return LINEAR.predict_proba([" ".join(text.split()[:45]) for text in batch])
@@ -333,7 +348,9 @@ def test_class_names():
     assert deletion_gap(LINEAR.predict_proba, X[:2], explainer.explain(X[:2])) > 0.1
     twins = explain(LINEAR.predict_proba, ["win"], class_names=["crane", "crane"])
     assert twins.labels.tolist() == ["crane (1)"]
-    assert "text 0: class 1" in repr(explain(LINEAR.predict_proba, ["win"]))
+    assert "text 0: evidence for class 1" in repr(
+        explain(LINEAR.predict_proba, ["win"])
+    )
 
 
 def test_saving_names_only_public_classes():

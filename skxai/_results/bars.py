@@ -115,7 +115,7 @@ def draw_bars(groups: Sequence[Bars], labels: Array, units: str, ax: Any) -> Any
     names = [
         name
         for group in groups
-        for name in (f"baseline {group.start:.3g}", *group.names)
+        for name in (f"baseline {number(group.start, 3)}", *group.names)
     ]
     reach = max((np.abs(g.values) + _finite_errors(g)).max(initial=0) for g in groups)
     label, legend = _wording(labels, units)
@@ -153,9 +153,9 @@ def draw_waterfalls(groups: Sequence[Bars], labels: Array, units: str, ax: Any) 
         ax.plot(edge[[0, -1]], lines[[0, -1]], "D", color=NEUTRAL, markersize=5)
         for i, value in enumerate(group.values):
             right = max(edge[i], edge[i + 1] + error[i + 1])
-            write(ax, right + gap, lines[i + 1], _number(value, 3, "+"))
+            write(ax, right + gap, lines[i + 1], number(value, 3, "+"))
         for end, value in (0, group.start), (-1, group.end):
-            text = _number(value, digits)
+            text = number(value, digits)
             write(ax, edge[end] + 1.5 * gap, lines[end], text, weight="bold")
             ax.get_yticklabels()[lines[end]].set_weight("bold")
         top = lines[-1] + 1
@@ -163,7 +163,8 @@ def draw_waterfalls(groups: Sequence[Bars], labels: Array, units: str, ax: Any) 
     return with_fallback_fonts(ax)
 
 
-def _number(value: float, digits: int, sign: str = "") -> str:
+def number(value: float, digits: int, sign: str = "") -> str:
+    """Format a value to some digits, or in full if it has more before the point."""
     is_whole = 10**digits <= abs(value) < 1e9
     return format(value, f"{sign},.0f" if is_whole else f"{sign}.{digits}g")
 

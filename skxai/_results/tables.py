@@ -263,12 +263,12 @@ class TabularExplanation(QueryResult):
             steps = zip(*found.with_remainder()[1:4], strict=True)
             yield [
                 [found.heading, "attribution"],
-                ["intercept", f"{found.start:+.3g}"],
+                ["intercept", bars.number(found.start, 3, "+")],
                 *(
                     [name, f"{value:+.3g}" + f" ± {error:.2g}" * (error > found.noise)]
                     for name, value, error in steps
                 ),
-                ["total", f"{found.end:+.3g}"],
+                ["total", bars.number(found.end, 3, "+")],
             ]
 
 

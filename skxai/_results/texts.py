@@ -103,6 +103,8 @@ class TextExplanation(QueryResult):
 
     def _heading(self, text: int) -> str:
         label = prediction_name(self.labels[text], self.units, 24)
+        # The class may have been asked for, and not predicted.
+        label = "evidence for " * (self.units != "the prediction") + label
         name = cell(self._query_names()[text], 20)
         return f"text {name}: {label} (R² {self.r2[text]:.2f})"
 

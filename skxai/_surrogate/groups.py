@@ -45,6 +45,13 @@ def name_features(groups: Any, names: list[Any]) -> tuple[list[Any], Array]:
             raise ValueError(
                 f"feature_groups: each group must be a list of columns, not {group!r}."
             )
+        for column in (group := list(group)):
+            is_label = not isinstance(column, str) and column in names
+            if is_label and names.index(column) != column:
+                raise ValueError(
+                    f"feature_groups: {column} is both a position and another column's "
+                    "label. Give the columns names, as with X.rename(columns=str)."
+                )
         members = sorted({column_position(c, names, "feature_groups") for c in group})
         if not members:
             raise ValueError(f"feature_groups: the group {name or '[]'} is empty.")

@@ -56,9 +56,16 @@ def count_read(words: Words, call: Callable[[list[str]], Array]) -> int:
     # Asked alone, texts that the model cannot tell apart are mostly equal to the bit.
     whole, again = output_of(n), output_of(n - 1)
     noise = 4 * abs(whole - again) if whole != again else 0
-    return bisect_left(
+    k = bisect_left(
         range(n), True, key=lambda k: bool(np.isclose(output_of(k), whole, 0, noise))
     )
+    # Words that an n-gram model or a tree has no use for look unread too. But only a
+    # model that truncates is blind to the start once enough of them stand before it.
+    start = words.head(k).text()
+    rest = f"{text[len(start) :]} "
+    filler = rest * (1 + 5 * len(text) // (4 * len(rest)))
+    without, pushed_out = call([filler, filler + start])
+    return k if k and np.isclose(without, pushed_out, atol=1e-6) else n
 
 
 class WordEffects:

@@ -66,11 +66,15 @@ def fit_masks(masks: Array, outputs: Array, weights: Array) -> LinearFit:
         misfit = shares @ np.square(errors)
         variance = np.outer(np.square(readout).sum(axis=1), misfit)
         variance = variance / freedom if freedom > 1e-6 else variance + np.inf
+    r2 = r_squared(outputs, errors, weights)
+    if varies.any() and effective_size(weights) < 1.001:
+        # So narrow a kernel leaves one sample, which says nothing of any slope.
+        variance, r2 = variance + np.inf, 0 * r2
     return LinearFit(
         coef=coef,
         std_error=np.sqrt(variance),
         intercept=shares @ outputs - means @ coef,
-        r2=r_squared(outputs, errors, weights),
+        r2=r2,
     )
 
 
