@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import log_expit, softmax
 
 from .._utils.parallel import map_blocks
 from .._utils.typing import Array
@@ -12,8 +11,6 @@ from .ranges import UnitScale
 from .regression import kernel_weights
 
 _WIDTH_IN_MEDIANS = 1.5
-# Of the mean weight, so that a few samples never carry a whole fit.
-_LEAST_WEIGHT = 0.1
 
 
 def weigh(
@@ -54,9 +51,10 @@ def weights_at(distances: Array, width: float | str) -> Array:
 
 
 def uncertainty_weights(log_odds: Array) -> Array:
-    """Weigh by p(1 - p), as logistic regression does.
+    """Favour the samples whose probability can still move.
 
     Between two near certainties, the log-odds can move far while nothing else does.
+    Near even odds this follows logistic regression's p(1 - p). Further out it falls
+    more slowly, or a few samples would carry the fit of a confident model.
     """
-    logs = log_expit(log_odds) + log_expit(-log_odds)
-    return _LEAST_WEIGHT + len(logs) * softmax(logs)
+    return 1 / (1 + np.square(log_odds / 2))
