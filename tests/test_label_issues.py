@@ -17,7 +17,7 @@ from sklearn import linear_model as lm
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.datasets import make_blobs
+from sklearn.datasets import load_iris, make_blobs
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
@@ -27,6 +27,7 @@ from sklearn.ensemble import (
 )
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import KFold, ShuffleSplit, cross_val_predict
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
@@ -334,3 +335,9 @@ def test_the_result_shows_itself_and_survives_saving(form, share):
         assert sum("→" in text.get_text() for text in ax.texts) in (
             {4, 2} if share else {0}
         )
+
+
+@pytest.mark.parametrize("model", [RidgeClassifier(), LogisticRegression(C=1e-4)])
+def test_a_stiff_model_does_not_blame_the_class_that_it_loses(model):
+    X, y = load_iris(return_X_y=True)
+    assert len(InfluenceExplainer(model).fit(X, y).label_issues().indices) <= 4

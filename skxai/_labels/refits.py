@@ -22,6 +22,7 @@ from .._models.refitting import refit
 from .._models.training import NotReplayableError, Training
 from .._utils.parallel import map_blocks
 from .._utils.rows import take
+from .._utils.sklearn_private import GroupsConsumerMixin
 from .._utils.typing import Array, Rows
 
 
@@ -41,6 +42,8 @@ def held_out_masks(cv: Any, model: Model, targets: Array, seed: int) -> Array:
         judged = np.argsort(order) % int(cv) == np.arange(min(int(cv), n))[:, None]
         trained = ~judged
     else:
+        if isinstance(cv, GroupsConsumerMixin):
+            raise ValueError("cv needs the groups. Pass cv.split(X, y, groups).")
         splitter = check_cv(cv, targets, classifier=model.is_classifier)
         splits = list(splitter.split(np.zeros((n, 1)), targets))
         trained, judged = (

@@ -25,6 +25,7 @@ _FOLDS = 3
 _WEAK = 0.3
 # In median errors, which is 7 standard deviations of normal noise.
 _FAR = 10
+_MOST_BLAMED = 0.25
 _LEFT_OUT = "the model's outputs without each row"
 _OWN = "the model's own outputs"
 
@@ -54,10 +55,11 @@ class LabelSearch:
         is_spared = (cv is None or isinstance(cv, str)) and not self._refits.steps
         if not (is_spared and (views := left_out())):
             found, source = self._from_scratch(cv)
-        elif self._is_overconfident(views[0]) and (forest := self._forest(self._table)):
-            found, source = self._judge(views + forest), f"{_LEFT_OUT} and a forest"
         else:
             found, source = self._judge(views), _LEFT_OUT
+            is_doubted = self._is_overconfident(views[0]) or self._is_underfit(found)
+            if is_doubted and (forest := self._forest(self._table)):
+                found, source = self._judge(views + forest), f"{_LEFT_OUT} and a forest"
         is_far = self._distorting(found)
         if is_far is not None and (views := self._cross_validate(cv, without=is_far)):
             return self._judge(views), "cross-validation without the farthest labels"
@@ -157,6 +159,17 @@ class LabelSearch:
             return self.model.is_classifier
         expected = (1 - softmax(logits, axis=1).max(axis=1)).sum()
         return (logits.argmax(axis=1) != self._targets).sum() > 1.5 * expected + 3
+
+    def _is_underfit(self, found: Posterior) -> bool:
+        """Tell whether it blames so much of one class that the fault may be its own.
+
+        A stiff linear model can lose a class that lies between two others.
+        """
+        if not self.model.is_classifier:
+            return False
+        counts = np.bincount(self._targets)
+        blamed = np.bincount(self._targets, found.probabilities)
+        return bool((blamed > _MOST_BLAMED * counts + 3).any())
 
     def _distorting(self, found: Posterior) -> Array | None:
         """Mask a regressor's far-off labels, if they outweigh all of the others."""

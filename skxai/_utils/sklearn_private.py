@@ -6,6 +6,7 @@ from sklearn.base import _fit_context as fit_context
 from sklearn.calibration import _SigmoidCalibration as SigmoidCalibration
 from sklearn.linear_model._base import LinearClassifierMixin
 from sklearn.model_selection._search import BaseSearchCV
+from sklearn.model_selection._split import GroupsConsumerMixin
 from sklearn.neural_network._base import ACTIVATIONS, DERIVATIVES
 from sklearn.utils import _safe_indexing as safe_indexing
 from sklearn.utils._openmp_helpers import _openmp_effective_n_threads as openmp_threads
@@ -28,6 +29,7 @@ __all__ = [
     "ACTIVATIONS",
     "DERIVATIVES",
     "BaseSearchCV",
+    "GroupsConsumerMixin",
     "HasMethods",
     "Interval",
     "LinearClassifierMixin",
