@@ -24,7 +24,7 @@ def row_gradients(parameters, losses):
     ]
     real = [[torch.view_as_real(g) if g.is_complex() else g for g in r] for r in rows]
     flat = [torch.cat([g.to_dense().flatten() for g in row]) for row in real]
-    return torch.stack(flat).double().numpy()
+    return torch.stack(flat).detach().double().numpy()
 
 
 def tracin_by_autograd(module, X, y, loss=F.cross_entropy, parameters=None):
