@@ -18,7 +18,7 @@ from skxai._utils.rows import dense
 
 FOLDERS = sorted((Path(__file__).parent / "saved").glob("format_*"))
 FILES = [file for folder in FOLDERS for file in sorted(folder.glob("*.joblib"))]
-#: Methods that have been corrected since. The changelog names each.
+#: The files of format 1 whose methods have been corrected. The changelog names each.
 CORRECTED = {
     "influence_svc",
     "influence_booster",
@@ -46,15 +46,18 @@ def load(file):
 def case(request):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*cannot be replayed")
-        yield load(request.param) | {"name": request.param.stem}
+        yield load(request.param) | {
+            "is_corrected": request.param.parent == FOLDERS[0]
+            and request.param.stem in CORRECTED
+        }
 
 
 def test_every_estimator_and_result_has_a_file():
     with warnings.catch_warnings(action="ignore"):
-        cases = [load(file) for file in FOLDERS[0].glob("*.joblib")]
-    saved = {type(case[key]) for case in cases for key in ("explainer", "result")}
-    assert len(saved) == 11
-    assert all(getattr(skxai, cls.__name__) is cls for cls in saved)
+        cases = [load(file) for file in FOLDERS[-1].glob("*.joblib")]
+    saved = {type(case["explainer"]) for case in cases}
+    saved |= {type(case["result"]) for case in cases + load(FOLDERS[-1] / "results.gz")}
+    assert saved == {x for x in vars(skxai).values() if isinstance(x, type)}
 
 
 def test_parameters_are_whole(case):
@@ -75,7 +78,7 @@ def test_fitted_values_and_scores_are_kept(case):
     old = case["explainer"]
     for explainer in old, pickle.loads(pickle.dumps(old)):
         scores = dense(explainer.transform(case["queries"]))
-        if case["name"] in CORRECTED:
+        if case["is_corrected"]:
             assert_close(scores, refitted(old).transform(case["queries"]), 1e-5)
             assert not np.allclose(scores, case["transform"])
             continue
@@ -95,6 +98,16 @@ def test_a_saved_index_finds_the_same_rows(file):
 
 
 def test_results_are_whole(case):
+    assert_whole(case)
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_further_results_are_whole(folder):
+    for case in load(folder / "results.gz"):
+        assert_whole(case)
+
+
+def assert_whole(case):
     why = case["result"]
     for name, value in case["fields"].items():
         found = getattr(why, name)

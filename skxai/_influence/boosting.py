@@ -7,7 +7,7 @@ import numpy as np
 
 from .._models import Model
 from .._models.boosting.ensemble import BoostedTrees
-from .._models.boosting.losses import Softmax, SquaredError
+from .._models.boosting.losses import Loss, Softmax, SquaredError
 from .._models.links import log_odds, log_odds_gradient, normalised, per_class
 from .._models.training import Training
 from .._utils.blocks import runs, tiles
@@ -21,6 +21,10 @@ _PASS_CELLS = 2**21
 _EXACT_DIAGONAL_CELLS = 4e10
 # Refits move the splits too, and so move a margin about this many times as far.
 _REFIT_FACTOR = 2.5
+
+
+def _deviance(loss: Loss, predictions: Array, targets: Array) -> Array:
+    return loss.deviance(loss.link(predictions.T), targets[None])
 
 
 class BoostingEngine(Engine):
@@ -55,11 +59,8 @@ class BoostingEngine(Engine):
         )
 
         if not (model.is_classifier or isinstance(ensemble.loss, SquaredError)):
-            self.own_loss = Measure(f"{model.name} loss", self._deviance)
-
-    def _deviance(self, predictions: Array, targets: Array) -> Array:
-        loss = self._ensemble.loss
-        return loss.deviance(loss.link(predictions.T), targets[None])
+            deviance = partial(_deviance, ensemble.loss)
+            self.own_loss = Measure(f"{model.name} loss", deviance)
 
     def _directions(self, margins: Array, targets: Array) -> Array:
         """Return the (outputs, rows) slopes of the explained value in the margins."""

@@ -22,8 +22,7 @@ class FunctionModel(Model):
         """Count the function's columns."""
         if is_instance(self.estimator, "torch.nn.Module"):
             raise TypeError(
-                "A torch module cannot take arrays. Wrap it in a skorch net, as in "
-                "NeuralNetClassifier(module, nn.CrossEntropyLoss).initialize()."
+                "A torch module cannot take arrays. Pass skxai.wrap(module)."
             )
         super().inspect(inputs)
         self.name = "the function"

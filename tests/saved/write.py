@@ -79,9 +79,9 @@ def explainers():
     yield "influence_mlp", influence(mlp), X32, y
     yield "influence_net", influence(classifier, copies=[net(1)]), X32, y
     for name, step in ("undersampled", RandomUnderSampler()), ("smote", SMOTE()):
-        pipeline = make_sampling_pipeline(step, logistic()).fit(X, rare)
+        pipeline = make_sampling_pipeline(step, logistic())
         yield f"influence_{name}", influence(pipeline), X, rare
-    encoded = make_pipeline(TargetEncoder(), logistic()).fit(codes, rare)
+    encoded = make_pipeline(TargetEncoder(), logistic())
     yield "influence_encoded", influence(encoded), codes, rare
     recorded = net(callbacks=[RecordCheckpoints(2)])
     yield "tracin", skxai.TracInExplainer(recorded), X32, y
@@ -107,13 +107,34 @@ def explainers():
     yield "lime_table", tabular(linear, n_samples=200), X
     yield "lime_frame", tabular(booster, n_samples=200), frame
     regressor = net(kind=NeuralNetRegressor, labels=X32[:, :3])
-    yield "lime_first_output", tabular(regressor, n_samples=200), X32
+    yield "lime_one_output", tabular(regressor, n_samples=200, output_index=1), X32
     flat = images.reshape(48, -1)
     image = skxai.LimeImageExplainer(logistic().fit(flat, y), image_shape=(12, 12))
     yield "lime_image", image, flat
     messages = [f"{name}, {'so ' * (5 * i % 12)}now" for i, name in enumerate(names)]
     reader = make_pipeline(TfidfVectorizer(), logistic()).fit(messages, y)
     yield "lime_text", skxai.LimeTextExplainer(reader, n_samples=64), messages
+
+
+def further_results():
+    """Yield the results that `explain` does not give."""
+    wrong = np.where(np.arange(48) < 3, "no", names)
+    table = pd.DataFrame(X32, [f"id{i}" for i in range(48)]).add_prefix("x")
+    model = logistic().fit(table, wrong)
+    influence = skxai.InfluenceExplainer(model).fit(table, wrong)
+    yield influence.label_issues(threshold=0.01)
+    yield influence.metric_influence(table, names)
+    yield influence.metric_influence(table, names, groups=np.arange(48) // 12)
+    yield influence.flipping_rows(table[:2])
+    yield skxai.KSDExplainer(model).fit(table, wrong).goodness_of_fit(table + 1, names)
+
+
+def described(result):
+    return {
+        "result": result,
+        "table": result.to_frame().to_dict("list"),
+        "fields": dict(vars(result)),
+    }
 
 
 def main():
@@ -130,12 +151,10 @@ def main():
             "fitted": {k: v for k, v in vars(explainer).items() if _is_plain(k, v)},
             "queries": queries,
             "transform": dense(explainer.transform(queries)),
-            "result": why,
-            "fields": dict(vars(why)),
-            "table": why.to_frame().to_dict("list"),
-        }
+        } | described(why)
         case["params"].pop("copies", None)
         joblib.dump(case, folder / f"{name}.joblib", compress=9)
+    joblib.dump(list(map(described, further_results())), folder / "results.gz")
     (folder / "scikit-learn.txt").write_text(sklearn.__version__ + "\n")
 
 
