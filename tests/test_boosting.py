@@ -191,7 +191,8 @@ def test_pooled_effects_are_sums_of_single_ones():
     engine = fitted("xgboost", "multiclass")._engine
     pooling = np.random.default_rng(0).normal(size=(2, 6))
     expected = pooling @ engine.effects(queries, 1)
-    assert_allclose(engine.effects(queries, 1, pooling), expected, atol=1e-12)
+    by_output = np.eye(engine.outputs(queries).shape[1])[1, :, None, None] * pooling
+    assert_allclose(engine.pooled_effects(queries, by_output), expected, atol=1e-12)
 
 
 def test_sums_by_group():

@@ -160,7 +160,7 @@ def test_pooled_effects_are_sums_of_single_ones(estimator):
     engine = InfluenceExplainer(estimator).fit(X, y_for(estimator))._engine
     pooling = np.random.default_rng(0).normal(size=(2, 8))
     expected = pooling @ engine.effects(queries, 0)
-    assert_allclose(engine.effects(queries, 0, pooling), expected, atol=1e-12)
+    assert_allclose(engine.pooled_effects(queries, pooling[None]), expected, atol=1e-12)
 
 
 @each(FORESTS + BOOSTERS)

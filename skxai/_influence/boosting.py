@@ -155,10 +155,8 @@ class BoostingEngine(Engine):
         predictions = self._ensemble.loss.predict(outputs.T).T
         return normalised(predictions) if method == "predict_proba" else predictions
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+    def effects(self, inputs: Rows, output: int) -> Array:
         chosen = np.eye(len(self._ensemble.start))[output]
-        if pooling is not None:
-            return self.pooled_effects(inputs, chosen[:, None, None] * pooling)
         _, leaves = self._booster.run(inputs)
         return self._each(leaves, np.outer(chosen, np.ones(leaves.shape[1])))
 

@@ -232,12 +232,10 @@ class ConvexEngine(Engine):
         method = "decision_function" if self._model.is_classifier else "predict"
         return as_predictions(self.respond(outputs, method), method)
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+    def effects(self, inputs: Rows, output: int) -> Array:
         width = self._columns[0].stop
         part = self._parts[output // width]
         features = part.objective.features(self._model.numeric(inputs))
-        if pooling is not None:
-            features = pooling @ features
         directions = np.tile(-np.eye(width)[output % width], (features.shape[0], 1))
         return part.steps(part.responses(features, directions), slice(None))
 

@@ -96,11 +96,8 @@ class Engine(ABC):
         """Return one or more sets of `predictions` for each row without itself."""
         return [self.predictions(self.left_out())]
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
-        """Return one output with each row minus without it, as (queries, rows).
-
-        Given (sums, queries) `pooling`, return those weighted sums over the queries.
-        """
+    def effects(self, inputs: Rows, output: int) -> Array:
+        """Return one output with each row minus without it, as (queries, rows)."""
         raise NotImplementedError
 
     def all_effects(self, inputs: Rows, n_outputs: int) -> Array:
@@ -117,9 +114,7 @@ class Engine(ABC):
 
     def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
         """Sum effects over outputs and queries, by (K, sums, queries) weights."""
-        return np.sum(
-            [self.effects(inputs, k, p) for k, p in enumerate(pooling)], axis=0
-        )
+        raise NotImplementedError
 
     def largest_moves(self, inputs: Rows) -> Iterator[tuple[int, Array]]:
         """Yield a few rows that move the model most, with the outputs' moves."""

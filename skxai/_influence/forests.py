@@ -12,6 +12,7 @@ The region counts because a refit moves the last splits, and draws its rows in.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -216,9 +217,16 @@ class ForestEngine(Engine):
     def respond(self, outputs: Array, method: str) -> Array:
         return outputs
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+    def effects(self, inputs: Rows, output: int) -> Array:
         leaves = self._forest.apply(inputs)
-        return self._shares(leaves, np.full(leaves.shape[1], output), pooling)
+        return self._shares(leaves, np.full(leaves.shape[1], output))
+
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        leaves = self._forest.apply(inputs)
+        columns = (np.full(leaves.shape[1], k) for k in range(len(pooling)))
+        return np.sum(
+            list(map(partial(self._shares, leaves), columns, pooling)), axis=0
+        )
 
     def left_out(self) -> Array:
         forest = self._forest

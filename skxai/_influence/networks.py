@@ -113,13 +113,13 @@ class NetworkEngine(Engine):
     def left_out(self) -> Array:
         return self.outputs(self._training.inputs)
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
+    def effects(self, inputs: Rows, output: int) -> Array:
         n, blocks = len(self._training.targets), []
         for run in runs(n_rows(inputs), self.block_size):
             targets = np.full(run.stop - run.start, self._classes[output])
             scores = join_blocks(self.scores(take(inputs, run), targets)[1], n, axis=1)
-            blocks.append(scores if pooling is None else pooling[:, run] @ scores)
-        return stack(blocks) if pooling is None else np.sum(blocks, axis=0)
+            blocks.append(scores)
+        return stack(blocks)
 
     def paired_scores(self, inputs: Rows, targets: Array, rows: Array) -> Array:
         scores = np.zeros(len(rows))

@@ -134,8 +134,12 @@ class ClosedFormEngine(OutputEngine):
     def respond(self, outputs: Array, method: str) -> Array:
         return softmax(outputs, axis=1)
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
-        return self._removals.effects(inputs, output, pooling)
+    def effects(self, inputs: Rows, output: int) -> Array:
+        return self._removals.effects(inputs, output, None)
+
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        each = [self._removals.effects(inputs, k, own) for k, own in enumerate(pooling)]
+        return np.sum(each, axis=0)
 
     def paired_effects(self, inputs: Rows, rows: Array) -> Array:
         return self._removals.paired_effects(inputs, rows)

@@ -256,9 +256,11 @@ class FixedEngine(OutputEngine):
     def predictions(self, outputs: Array) -> Array:
         return as_predictions(outputs, self._response)
 
-    def effects(self, inputs: Rows, output: int, pooling: Array | None = None) -> Array:
-        n_sums = n_rows(inputs) if pooling is None else len(pooling)
-        return np.zeros((n_sums, len(self._training.targets)))
+    def effects(self, inputs: Rows, output: int) -> Array:
+        return np.zeros((n_rows(inputs), len(self._training.targets)))
+
+    def pooled_effects(self, inputs: Rows, pooling: Array) -> Array:
+        return np.zeros((pooling.shape[1], len(self._training.targets)))
 
     def paired_effects(self, inputs: Rows, rows: Array) -> Array:
         return np.zeros((len(rows), self._n_outputs))

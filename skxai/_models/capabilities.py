@@ -88,7 +88,7 @@ class ClosedForm(Protocol):
         """Return (queries, classes) logits."""
 
     def effects(self, inputs: Rows, output: int, pooling: Array | None) -> Array:
-        """Return one logit with each row minus without it, as `Engine.effects` does."""
+        """Return one logit with each row minus without it, or its weighted sums."""
 
     def paired_effects(self, inputs: Rows, rows: Array) -> Array:
         """Return the effects on each query's logits of its own one of `rows`."""
