@@ -280,7 +280,7 @@ def test_texts_reach_the_model_in_their_container(convert):
 def test_a_tables_other_columns_are_held_fixed(convert):
     table = convert(pd.DataFrame({"size": np.arange(90.0) % 3, "body": X}))
     steps = make_column_transformer(
-        (CountVectorizer(), "body"), remainder="passthrough"
+        (CountVectorizer(), "body"), remainder=FunctionTransformer(np.asarray)
     )
     model = make_pipeline(steps, logistic()).fit(table, y)
     explainer = LimeTextExplainer(model, text_column="body").fit(table)

@@ -74,7 +74,11 @@ def in_single(loss):
 def in_step(loss):
     def train_step(self, batch):
         self.optimizer_.zero_grad()
-        torch.autograd.backward([value := loss(self.module_, *batch)])
+        value = loss(self.module_, *batch)
+        if torch.__version__ < "2.6":  # where the function cannot be watched
+            value.backward()
+        else:
+            torch.autograd.backward([value])
         nn.utils.clip_grad_norm_(self.module_.parameters(), 0.1)
         if len(self.history[-1, "batches"]) % 2:
             self.optimizer_.step()

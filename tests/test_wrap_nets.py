@@ -236,7 +236,9 @@ def test_an_image_pipeline_takes_pictures_of_any_size():
     rng = np.random.default_rng(0)
     arrays = [rng.integers(256, size=(9 + i, 12, 3), dtype=np.uint8) for i in range(9)]
     pictures, labels = list(map(Image.fromarray, arrays)), np.arange(9) % 3
-    processor = hf.ViTImageProcessorPil(size={"height": 8, "width": 8})
+    # Early 5.x releases give the PIL processor the plain name.
+    kind = getattr(hf, "ViTImageProcessorPil", None) or hf.ViTImageProcessor
+    processor = kind(size={"height": 8, "width": 8})
     pipe = hf.pipeline(
         "image-classification",
         vit_model().eval(),
