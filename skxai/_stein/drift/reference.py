@@ -79,7 +79,8 @@ class Reference:
         pvalues, tests = [], []
         for rows in _with_and_without_copies(pool.hashes, pool.is_new):
             tests.append(InputsTest(pool, rows, self._fit_space, draws))
-            pvalues.append(pvalue(tests[-1].scores, pool.is_new[rows].mean()))
+            # Among many columns, the reference is two deviations unlucky in some.
+            pvalues.append(pvalue(tests[-1].scores, 2 * pool.is_new[rows].mean()))
         test = tests[0]
         names, columns = self._reader.column_names(test.space.subjects), {}
         for i in np.argsort(-test.shifts, kind="stable"):
