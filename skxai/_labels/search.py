@@ -169,7 +169,12 @@ class LabelSearch:
             return False
         counts = np.bincount(self._targets)
         blamed = np.bincount(self._targets, found.probabilities)
-        return bool((blamed > _MOST_BLAMED * counts + 3).any())
+        # Even noise fills a rare class too, in proportion to the rows outside it.
+        outside = len(self._targets) - counts
+        even = (
+            outside * (blamed.sum() - blamed) / np.maximum(outside.sum() - outside, 1)
+        )
+        return bool((blamed > np.maximum(_MOST_BLAMED * counts, 2 * even) + 3).any())
 
     def _distorting(self, found: Posterior) -> Array | None:
         """Mask a regressor's far-off labels, if they outweigh all of the others."""
