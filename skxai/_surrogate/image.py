@@ -243,6 +243,9 @@ class LimeImageExplainer(ClassNamePrefixFeaturesOutMixin, SurrogateExplainer):
         ImageExplanation
         """
         given, X = X, self._check_queries(X)
+        # Before each of a million images is looked at.
+        n_pixels = np.prod(getattr(X, "shape", 0)) // self._known[0].last.shape[-1]
+        check_fits("The result", (3, int(n_pixels)), "Pass fewer images.")
         images = self._queries(X)
         sizes, alone = [image.layout.size for image in images], len(images) == 1
         if y is None or not self._model.is_classifier:
