@@ -233,7 +233,7 @@ def catboost_speed(data):
         model = default("catboost", "binary", 300).fit(X, y)
         labels = model.predict(queries)
         ours, _ = common.timed(
-            lambda: InfluenceExplainer(model).fit(X, y).explain(queries)
+            lambda: InfluenceExplainer(model).fit(X, y).explain(queries), 1
         )
         theirs, _ = common.timed(
             lambda: object_importance(model, X, y, queries, labels, "AllPoints"), 1

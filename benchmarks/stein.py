@@ -108,7 +108,7 @@ def speed(data):
     net, X, y, queries = cifar_case(data)
     queries = queries[:100]
     explainer = KSDExplainer(net, layer="input").fit(X, y)
-    ours, why = common.timed(lambda: explainer.explain(queries), repeats=10)
+    ours, why = common.timed(lambda: explainer.explain(queries))
     module = net.module_.eval()
     z, s = points_and_scores(module, X, y)
     for batch in 1, 4, 16, 64, 256:

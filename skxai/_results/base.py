@@ -16,7 +16,27 @@ _MAX_QUERIES_SHOWN = 5
 ROUNDING = 1e-7
 
 
-class QueryResult(Storable, ABC):
+class Result(Storable, ABC):
+    """What can be saved, and shown as a title above some tables."""
+
+    @abstractmethod
+    def _title(self) -> str:
+        """Say what it is, and what its numbers mean."""
+
+    @abstractmethod
+    def _tables(self, width: int) -> Iterator[list[list[str]]]:
+        """Yield the printed cells of each table."""
+
+    def __repr__(self) -> str:
+        tables = ("\n".join(text_table(cells)) for cells in self._tables(60))
+        return (self._title() + "\n" + "\n\n".join(tables)).rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        tables = "".join(map(html_table, self._tables(160)))
+        return f"<div>{html_text(self._title(), 'p')}{tables}</div>"
+
+
+class QueryResult(Result):
     """An explanation of each of some queries."""
 
     labels: Array
@@ -27,10 +47,6 @@ class QueryResult(Storable, ABC):
     @abstractmethod
     def _about(self) -> str:
         """Say what the numbers mean."""
-
-    @abstractmethod
-    def _tables(self, width: int) -> Iterator[list[list[str]]]:
-        """Yield the printed cells for each of the first queries."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,11 +81,3 @@ class QueryResult(Storable, ABC):
         if len(self) > _MAX_QUERIES_SHOWN:
             count += f", the first {_MAX_QUERIES_SHOWN} shown"
         return f"{type(self).__name__} of {count}. {self._about()}."
-
-    def __repr__(self) -> str:
-        tables = ("\n".join(text_table(cells)) for cells in self._tables(60))
-        return self._title() + "\n" + "\n\n".join(tables)
-
-    def _repr_html_(self) -> str:
-        tables = "".join(map(html_table, self._tables(160)))
-        return f"<div>{html_text(self._title(), 'p')}{tables}</div>"

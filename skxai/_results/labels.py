@@ -1,24 +1,23 @@
 """The result of looking for wrong labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._utils.optional import require
-from .._utils.pickling import Storable
 from .._utils.rows import is_frame, take
 from .._utils.typing import Array, Rows
 from . import display
+from .base import Result
 from .drawing import OPPOSES, Group, Line, View, axes, draw, write
-from .markup import html_table, html_text, text_table
 
 _MAX_ROWS_PRINTED = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class LabelIssues(Storable):
+class LabelIssues(Result):
     """The training rows whose labels are worth reviewing, likeliest first.
 
     Attributes
@@ -149,18 +148,12 @@ class LabelIssues(Storable):
             f"{self.probabilities.sum():,.0f}, by {self.source}."
         )
 
-    def _table(self, width: int) -> list[list[str]]:
+    def _tables(self, width: int) -> Iterator[list[list[str]]]:
+        if not len(self):
+            return
         places = np.arange(min(len(self), _MAX_ROWS_PRINTED))
         content = display.summaries(take(self._rows, places), width, self._ranking)
-        return [["", "label → suggested", "wrong", ""]] + [
+        yield [["", "label → suggested", "wrong", ""]] + [
             [line.name, line.label, line.score_text, text]
             for line, text in zip(self._lines(places), content, strict=True)
         ]
-
-    def __repr__(self) -> str:
-        lines = text_table(self._table(60)) if len(self) else []
-        return "\n".join([self._title(), *lines])
-
-    def _repr_html_(self) -> str:
-        table = html_table(self._table(160)) if len(self) else ""
-        return f"<div>{html_text(self._title(), 'p')}{table}</div>"

@@ -1,24 +1,23 @@
 """The result of explaining a validation metric by training rows, or groups of them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._utils.optional import require
-from .._utils.pickling import Storable
 from .._utils.rows import take
 from .._utils.typing import Array, Rows
 from . import display
+from .base import Result
 from .drawing import OPPOSES, SUPPORTS, Group, Line, View, draw
-from .markup import html_table, html_text, text_table
 
 _SHOWN_AT_EACH_END, _PRINTED_AT_EACH_END = 10, 5
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class MetricInfluence(Storable):
+class MetricInfluence(Result):
     """The effect of each training row, or of each group, on a validation metric.
 
     Attributes
@@ -167,22 +166,15 @@ class MetricInfluence(Storable):
             title += f" Rows worth dropping: {len(self._harmful) or 'none'}."
         return title
 
-    def _cells(self, width: int) -> list[list[str]]:
+    def _tables(self, width: int) -> Iterator[list[list[str]]]:
         content = display.summaries(self._content(), width, self._ranking)
         header = ["", "label", "score", ""]
         if self.groups is not None:
             header = ["group", "", "score", "rows"]
-        return [header] + [
+        yield [header] + [
             [line.name, line.label, line.score_text, content[line.position]]
             for line in self._lines(_PRINTED_AT_EACH_END)
         ]
-
-    def __repr__(self) -> str:
-        return "\n".join([self._title(), *text_table(self._cells(60))])
-
-    def _repr_html_(self) -> str:
-        table = html_table(self._cells(160))
-        return f"<div>{html_text(self._title(), 'p')}{table}</div>"
 
 
 def _ends(scores: Array, at_each_end: int) -> Array:
