@@ -106,7 +106,7 @@ class DecidingExplainer(NetworkExplainer):
             y = self._model.labels_in(self._model.prepare(X))
         inputs, targets = self._prepare(X, y)
         measured = self._metric(inputs, targets, metric, sample_weight)
-        refit, newton = self._retrainers(X, inputs)
+        refit, newton = self._for_refits(X, inputs), self._for_newton_steps(inputs)
         folds, members = (
             halves(measured.weights, self._seed),
             np.arange(len(refit.kept)),
@@ -163,8 +163,8 @@ class DecidingExplainer(NetworkExplainer):
             is_loss=metric == "loss",
         )
 
-    def _retrainers(self, X: Rows, inputs: Rows) -> tuple[Refit, NewtonSteps | None]:
-        """Return the model as it is, ready for real refits and perhaps Newton steps."""
+    def _for_refits(self, X: Rows, inputs: Rows) -> Refit:
+        """Return the model as it is, ready for real refits."""
         # The copy outlasts another `fit`, and a refit has no copies or index.
         plain = replaced(self, copies_=[], copies=None, index=False, verbose=0)
         training = TrainingSet(
@@ -175,18 +175,22 @@ class DecidingExplainer(NetworkExplainer):
             held_in_refits(self.estimator_, self._model),
             plain._refitted_engine,
         )
-        engine, rows = self._engine, np.arange(len(self.y_train_))
-        own = engine if self.target == "output" else None
-        refit = Refit(training, X, self._seed, self._model, inputs, rows, own)
+        rows = np.arange(len(self.y_train_))
+        engine = self._engine if self.target == "output" else None
+        return Refit(training, X, self._seed, self._model, inputs, rows, engine)
+
+    def _for_newton_steps(self, inputs: Rows) -> NewtonSteps | None:
+        """Return the model as it is, ready for Newton steps if it can take them."""
+        engine = self._engine
         if not (isinstance(engine, ConvexEngine) and is_smooth(engine.convex)):
-            return refit, None
+            return None
         X = self._model.numeric(inputs)
         features = [own.features(X) for own in engine.convex.objectives]
         # A solver that stops short of the optimum would do so again.
         is_exact = is_penalised(engine.convex) and not (
             engine.doubt or engine.convex.stopped or learns_its_objective(self._model)
         )
-        return refit, NewtonSteps(engine.convex, engine.optima(), features, is_exact)
+        return NewtonSteps(engine.convex, engine.optima(), features, is_exact)
 
     def _refitted_engine(
         self, model: Model, X: Rows, y: Array, weights: Array | None
@@ -248,7 +252,7 @@ class DecidingExplainer(NetworkExplainer):
             )
         n = len(self.y_train_)
         limit = max_rows if isinstance(max_rows, Integral) else max(1, max_rows * n)
-        refit = self._retrainers(X, inputs)[0]
+        refit = self._for_refits(X, inputs)
         twin, is_random = refit.prove()
         is_unstable = twin.model.predict(twin.inputs) != self._model.predict(inputs)
         search = partial(self._flip, int(limit), max_refits, is_random)
@@ -285,7 +289,8 @@ class DecidingExplainer(NetworkExplainer):
         query: Rows,
         is_unstable: Array,
     ) -> tuple[Array, int, int, int]:
-        refit, newton = self._retrainers(query, self._model.prepare(query))
+        inputs = self._model.prepare(query)
+        refit, newton = self._for_refits(query, inputs), self._for_newton_steps(inputs)
         search = FlipSearch(refit, max_rows, max_refits, is_random=is_random)
         rows = search.run(newton, is_unstable=is_unstable[0])
         return rows, search.target, search.new_target, search.n_refits

@@ -140,6 +140,14 @@ def apply(X: Matrix, V: Array) -> Array:
     )
 
 
+def gram_diagonal(X: Matrix, weights: Array) -> Array:
+    """Return the diagonal of Xᵀ diag(w) X, for each column w of `weights`."""
+    if sparse.issparse(X):
+        return X.power(2).T @ weights
+    blocks = row_blocks(*X.shape)
+    return np.sum([np.square(X[rows]).T @ weights[rows] for rows in blocks], axis=0)
+
+
 def row_blocks(n: int, width: int) -> list[slice]:
     """Split rows of this width into runs that stay in the cache."""
     return runs(n, max(256, _BLOCK_CELLS // max(width, 1)))

@@ -11,12 +11,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
 from .._models.losses import Hinge
 from .._models.objective import ConvexModel, Objective
 from .._utils.typing import Array, Matrix
+from .hessian import gram_diagonal
 
 #: Applies an approximate inverse of the Hessian to (features, outputs, columns) values.
 Preconditioner = Callable[[Array], Array]
@@ -107,8 +107,7 @@ class Optimum:
 
     def _by_diagonal(self) -> Preconditioner:
         own = self.reduced
-        squares = own.design.power(2) if sparse.issparse(own.design) else own.design**2
-        diagonal = squares.T @ own.curvatures() + own.ridge
+        diagonal = gram_diagonal(own.design, own.curvatures()) + own.ridge
         return lambda values: values / np.where(diagonal > 0, diagonal, 1)[:, :, None]
 
     def support(self, features: Matrix, direction: Array) -> Array:

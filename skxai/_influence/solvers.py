@@ -13,7 +13,7 @@ from .._utils.blocks import check_fits
 from .._utils.typing import Array
 from .cholesky import check_exact_size
 from .dual import Blockwise, Dual
-from .hessian import JITTER, InverseHessian, row_blocks
+from .hessian import JITTER, InverseHessian, gram_diagonal
 from .iterative import SolverOptions
 from .preconditioner import block_width
 from .primal import Primal
@@ -33,14 +33,7 @@ _SLOW, _MANY_ITERATIONS = 1e11, 3000
 def _diagonal(objective: Objective) -> tuple[Array, float]:
     """Return the loss's share of H's diagonal, and its mean over centred features."""
     X, curvature = objective.design, objective.curvatures()
-    if sparse.issparse(X):
-        diagonal = X.power(2).T @ curvature
-    else:
-        diagonal = np.sum(
-            [np.square(X[rows]).T @ curvature[rows] for rows in row_blocks(*X.shape)],
-            axis=0,
-        )
-    spread = diagonal
+    spread = diagonal = gram_diagonal(X, curvature)
     if objective.free_intercept:
         spread = (
             diagonal - np.square(X.T @ curvature) / np.maximum(diagonal[-1], 1e-300)
